@@ -19,6 +19,8 @@ import pytest
 from dbt_retl.destinations.builtin.file.settings import FileSettings
 from dbt_retl.destinations.builtin.file.storage import store_for
 from dbt_retl.destinations.changes import Fatal
+from dbt_retl.errors import ConfigError
+from dbt_retl.validation import validate
 from integration_tests.destinations.test_file import driver, write
 from integration_tests.file_servers import NO_AWS_ACCOUNT, s3_server, sftp_server
 
@@ -287,3 +289,23 @@ def test_check_names_the_host_key_and_a_run_then_delivers(pg_shop, sftp):
     pg_shop.run()
     lines = (sftp.folder / "contacts.csv").read_text().splitlines()
     assert sorted(lines) == ["a@example.com,free", "b@example.com,free", "c@example.com,pro", "email,plan"]
+
+
+@pytest.mark.parametrize("password", ["Xk3abc/Zq9efg", "Xk3abc?Zq9efg", "Xk3abc#Zq9efg", "Xk3abc[Zq9efg]"])
+def test_a_password_that_breaks_the_url_is_refused_and_not_shown(password):
+    with pytest.raises(ConfigError, match="under `storage_options`") as refusal:
+        validate(FileSettings, {"path": f"sftp://ana:{password}@127.0.0.1/out"}, "retl.yml")
+    assert "Xk3abc" not in str(refusal.value) and "Zq9efg" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "sftp://ana:Xk3abc@127.0.0.1/ana@example.com",
+        "sftp://127.0.0.1:22/ana@example.com",
+        "sftp://[::1]:22/ana@example.com",
+        "zip://out::s3://bucket/ana@example.com",
+    ],
+)
+def test_a_folder_with_an_at_sign_is_not_taken_for_a_password(path):
+    assert validate(FileSettings, {"path": path}, "retl.yml").path == path

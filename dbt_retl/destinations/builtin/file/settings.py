@@ -15,6 +15,9 @@ from dbt_retl.validation import listed
 
 Format = Literal["csv", "jsonl", "parquet"]
 
+# `user:password@` with a character that breaks that part of a URL. A port, or the :: of a chain, is no password.
+_BROKEN_LOGIN = re.compile(r"://[^/@:\[]*:(?!\d*/|:)[^@]*[/?#\[\]][^@]*@")
+
 
 def _strings(value: Any) -> Iterator[str]:
     if isinstance(value, str):
@@ -22,6 +25,13 @@ def _strings(value: Any) -> Iterator[str]:
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _strings(item)
+
+
+def _path(text: str) -> str:
+    # Such a password would be read as a port or a folder, and messages show those.
+    if _BROKEN_LOGIN.search(text.removeprefix("file://")):
+        raise ValueError("a password in a URL cannot hold / ? # [ or ]. Put it under `storage_options` instead.")
+    return text
 
 
 def _fingerprint(text: str) -> str:
@@ -45,7 +55,7 @@ def _zone(name: str) -> str:
 
 
 class FileSettings(Settings):
-    path: str = Field(min_length=1)
+    path: Annotated[str, Field(min_length=1), AfterValidator(_path)]
     """A folder: local, relative to the working directory, or a URL such as `s3://bucket/exports`."""
     storage_options: dict[str, Any] = Field(default_factory=dict, repr=False)
     """Passed to the store's library. Its values are treated as secrets."""
