@@ -690,6 +690,7 @@ def test_requests_that_cannot_serve_the_mode_are_reported(api, mode, options, pr
     ("more", "options", "problem"),
     [
         ({"auth": {"type": "bearer", "token": ""}}, {}, "needs token"),
+        ({"auth": {"type": "bearer", "token": " \n"}}, {}, "needs token"),
         ({"auth": {"type": "bearer", "token": "t", "scope": "s"}}, {}, "does not take scope"),
         ({"auth": {"type": "bearer", "token": "t"}, "headers": {"authorization": "x"}}, {}, "keep one"),
         ({"signing": {"secret": ""}}, {}, "signing.secret"),

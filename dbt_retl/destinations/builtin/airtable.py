@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import Field
 
 from dbt_retl.destinations import kit
+from dbt_retl.destinations.builtin.headers import HeaderSecret
 from dbt_retl.destinations.comparing import as_number
 from dbt_retl.destinations.kit import Fatal, FieldInfo, Invalid, Key, Kind, Outcome, Record, Row, Values, limit
 from dbt_retl.errors import nearest
@@ -30,7 +31,7 @@ _PENALTY = 30
 
 
 class AirtableSettings(kit.Settings):
-    token: kit.Secret
+    token: HeaderSecret
     """A personal access token for the base, which may read its schema, and read and write its records."""
     base_id: str = Field(pattern=r"^app\w+$")
     """The part of the base's address that starts with `app`."""

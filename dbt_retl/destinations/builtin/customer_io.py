@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from dbt_retl import exact_json
 from dbt_retl.destinations import kit
+from dbt_retl.destinations.builtin.headers import HeaderSecret
 from dbt_retl.destinations.kit import Fatal, Job, Key, Outcome, Record, Row, Values, limit, people
 
 _PREFERENCES = "cio_subscription_preferences"
@@ -26,7 +27,7 @@ class CustomerIoSettings(kit.Settings):
     """The site ID of a Track API key."""
     api_key: kit.Secret
     """That Track API key."""
-    app_api_key: kit.Secret
+    app_api_key: HeaderSecret
     """An App API key of the same workspace, with which writes are read back."""
     region: kit.Keyword[Literal["us", "eu"]] = "us"
     """Where the account is hosted."""

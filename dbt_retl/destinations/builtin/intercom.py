@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from dbt_retl.destinations import kit
+from dbt_retl.destinations.builtin.headers import HeaderSecret
 from dbt_retl.destinations.kit import Key, Outcome, Record, Row, Values, limit, people
 from dbt_retl.destinations.kit.links import Doubles, LinkedResource, Shared
 
@@ -21,7 +22,7 @@ _REFUSED = (400, 409, 422)
 
 
 class IntercomSettings(kit.Settings):
-    access_token: kit.Secret
+    access_token: HeaderSecret
     """The access token of an app in the workspace."""
     region: kit.Keyword[Literal["us", "eu", "au"]] = "us"
     """Where the workspace is hosted."""

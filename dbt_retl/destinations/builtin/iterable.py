@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from dbt_retl.destinations import kit
+from dbt_retl.destinations.builtin.headers import HeaderSecret
 from dbt_retl.destinations.kit import Fatal, FieldInfo, Job, Key, Kind, Outcome, Record, Row, Values, limit, people
 
 _TIME = "%Y-%m-%d %H:%M:%S +00:00"
@@ -26,7 +27,7 @@ _SETTLING = 60
 
 
 class IterableSettings(kit.Settings):
-    api_key: kit.Secret
+    api_key: HeaderSecret
     """A server-side API key of the project."""
     project_type: kit.Keyword[Literal["email", "user_id", "hybrid"]]
     """What identifies a user, as the project's settings show. The API does not tell."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from dbt_retl import exact_json
 from dbt_retl.destinations import kit
+from dbt_retl.destinations.builtin.headers import HeaderSecret
 from dbt_retl.destinations.kit import FieldInfo, Job, Key, Outcome, Record, Row, Values, limit, people
 
 _IDENTIFIERS = ("email", "phone_number", "external_id")
@@ -23,7 +24,7 @@ _FORMS = {"email": Values(as_text=True, form=kit.EMAIL), "phone_number": Values(
 
 
 class KlaviyoSettings(kit.Settings):
-    api_key: kit.Secret
+    api_key: HeaderSecret
     """A private API key. It needs to read the account, and to read and write what is synced."""
     base_url: kit.SecretUrl | None = None
     """The API's address, up to and with `/api`, in place of Klaviyo's own."""

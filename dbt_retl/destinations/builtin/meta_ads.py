@@ -15,6 +15,7 @@ from dbt_retl import exact_json, redaction
 from dbt_retl.destinations import kit
 from dbt_retl.destinations.builtin import ads
 from dbt_retl.destinations.builtin.ads import DAY, Member, present
+from dbt_retl.destinations.builtin.headers import HeaderSecret
 from dbt_retl.destinations.kit import Fatal, Invalid, Job, Outcome, Reply, Row, Values, all_succeeded, plain
 
 # Each hashed field's name in an event. In an audience it is `_COLUMNS`.
@@ -38,7 +39,7 @@ _NO_SUCH_OBJECT, _FLAGGED, _TOO_SMALL = 33, 1713230, 1870047
 
 
 class MetaAdsSettings(kit.Settings):
-    access_token: kit.Secret
+    access_token: HeaderSecret
     """A system user's token."""
     app_secret: kit.Secret | None = None
     """The secret of the token's app, if the app requires proof of it."""

@@ -9,6 +9,7 @@ from pydantic import SecretStr, model_validator
 
 from dbt_retl import exact_json
 from dbt_retl.destinations import kit
+from dbt_retl.destinations.builtin.headers import HeaderSecret
 from dbt_retl.destinations.kit import Fatal, Invalid, Reply, Row
 from dbt_retl.errors import ConfigError, nearest
 
@@ -34,7 +35,7 @@ def escape(text: str) -> str:
 
 
 class SlackSettings(kit.Settings):
-    token: kit.Secret | None = None
+    token: HeaderSecret | None = None
     """A bot token with the chat:write scope. Each sync's `object` names its channel."""
     webhook_url: kit.SecretUrl | None = None
     """An incoming webhook, in place of `token`. It posts to its own channel."""

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from dbt_retl import exact_json
+from dbt_retl.destinations.builtin.headers import check_header
 from dbt_retl.destinations.builtin.http.settings import HeaderName
 from dbt_retl.destinations.builtin.http.templates import placeholders
 from dbt_retl.destinations.changes import Fatal
@@ -26,8 +27,7 @@ def _sendable(headers: dict[str, str]) -> dict[str, str]:
     for name, value in headers.items():
         if name.lower() in ("authorization", "host", "content-length"):
             raise ValueError(f"a request cannot set {name}. Credentials and the address belong in retl.yml.")
-        if not (value.isascii() and value.isprintable()):
-            raise ValueError(f"the header {name} holds a line break or a non-ASCII character. Type it again.")
+        check_header(value, f"the header {name}")
     return {name.lower(): value.strip() for name, value in headers.items()}
 
 

@@ -7,12 +7,13 @@ from typing import Annotated, Literal, Self
 from urllib.parse import quote_plus, urlsplit
 
 import httpx
-from pydantic import Field, SecretStr, model_validator
+from pydantic import AfterValidator, Field, SecretStr, model_validator
 
 from dbt_retl import redaction
+from dbt_retl.destinations.builtin.headers import HeaderSecret, check_header
 from dbt_retl.destinations.contract import Settings
 from dbt_retl.destinations.kit import Keyword
-from dbt_retl.destinations.kit.auth import Fetch, basic_credentials, bearer, header, oauth
+from dbt_retl.destinations.kit.auth import Fetch, basic_credentials, bearer, header, oauth, plain
 from dbt_retl.validation import Secret, SecretUrl, Strict
 
 HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9!#$%&'*+.^_`|~-]+$")]
@@ -28,7 +29,7 @@ _AUTH_KEYS = {
 class Auth(Strict):
     type: Keyword[Literal["bearer", "basic", "oauth"]]
     """`oauth` is the client credentials grant."""
-    token: Secret = SecretStr("")
+    token: HeaderSecret = SecretStr("")
     """For `bearer`."""
     username: Secret = SecretStr("")
     """For `basic`. Many APIs take their key here."""
@@ -50,7 +51,7 @@ class Auth(Strict):
     @model_validator(mode="after")
     def _complete(self) -> Self:
         needed, optional = _AUTH_KEYS[self.type]
-        if empty := sorted(key for key in needed if not getattr(self, key)):
+        if empty := sorted(key for key in needed if not plain(getattr(self, key))):
             raise ValueError(f"type '{self.type}' needs {', '.join(empty)}. Give each a value.")
         if stray := sorted(self.model_fields_set - needed - optional - {"type"}):
             raise ValueError(f"type '{self.type}' does not take {', '.join(stray)}. Remove it.")
@@ -74,6 +75,12 @@ class Auth(Strict):
         return oauth(self.token_url, {name: value for name, value in form.items() if value}, headers=headers)
 
 
+def _prefix(text: str) -> str:
+    check_header(text)
+    # A header's value cannot start with a space.
+    return text.lstrip()
+
+
 class Signing(Strict):
     secret: Secret = Field(min_length=1)
     """The HMAC key."""
@@ -83,7 +90,7 @@ class Signing(Strict):
     """The hash function."""
     encoding: Keyword[Literal["hex", "base64"]] = "hex"
     """How the signature is written."""
-    prefix: str = ""
+    prefix: Annotated[str, AfterValidator(_prefix)] = ""
     """Goes before the signature, such as `sha256=`."""
     timestamp_header: HeaderName | None = None
     """Carries the Unix time. The signed text is then the time, a dot and the body."""
@@ -119,14 +126,10 @@ class HttpSettings(Settings):
         if sum(ways) > 1:
             raise ValueError("keep one of `auth`, an Authorization header and a user name in `base_url`.")
         if "@" in url.netloc:
+            # httpx makes this header itself. Making it here marks its Base64 as a secret.
             basic_credentials(url.username or "", url.password or "")
-        # An API that echoes a token leaves out the scheme before it.
         for name, secret in self.headers.items():
-            value = secret.get_secret_value().strip()
-            redaction.register(value.partition(" ")[2])
-            if not (value.isascii() and value.isprintable()):
-                raise ValueError(
-                    f"the header {name} holds a line break or a non-ASCII character, such as a pasted "
-                    "non-breaking space. Type it again."
-                )
+            check_header(plain(secret), f"the header {name}")
+            # An API that echoes a token leaves out the scheme before it.
+            redaction.register(plain(secret).partition(" ")[2])
         return self

@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import quote, urlencode, urlsplit, urlunsplit
 
 from dbt_retl import exact_json
+from dbt_retl.destinations.builtin.headers import fits_header
 from dbt_retl.destinations.builtin.http.items import envelopes
 from dbt_retl.destinations.changes import Change
 from dbt_retl.destinations.kit import Invalid
@@ -140,7 +141,7 @@ def fill_headers(templates: Mapping[str, str], values: Mapping[str, Any]) -> dic
 
     def word(found: re.Match[str]) -> str:
         text = _word(values.get(found[1]))
-        if not (text and text.isascii() and text.isprintable() and text == text.strip()):
+        if not (text and fits_header(text) and text == text.strip()):
             raise Invalid(f"{found[1]} cannot go in a header, which takes only printable ASCII and no empty value.")
         return text
 
