@@ -16,8 +16,8 @@ from logging.handlers import BufferingHandler
 import boto3
 import pytest
 
+from dbt_retl.destinations.builtin.file import store_for
 from dbt_retl.destinations.builtin.file.settings import FileSettings
-from dbt_retl.destinations.builtin.file.storage import store_for
 from dbt_retl.destinations.changes import Fatal
 from dbt_retl.errors import ConfigError
 from dbt_retl.validation import validate

@@ -1,6 +1,7 @@
 """CSV, JSON Lines and Parquet files: the whole dataset, or one file of changes for each run."""
 
 import gzip
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,9 +11,22 @@ from typing import IO
 from dbt_retl.destinations.builtin.file.formats import DIFF_COLUMNS, Table
 from dbt_retl.destinations.builtin.file.naming import FileName
 from dbt_retl.destinations.builtin.file.settings import FileOptions, FileSettings
-from dbt_retl.destinations.builtin.file.storage import missing_extra, store_for
+from dbt_retl.destinations.builtin.file.sftp import Sftp
+from dbt_retl.destinations.builtin.file.storage import S3, SFTP_PROTOCOLS, Local, Store, missing_extra
 from dbt_retl.destinations.changes import Change, Fatal, Outcome, succeeded
 from dbt_retl.destinations.contract import Context, Destination, Limits, SyncInfo
+
+
+def store_for(settings: FileSettings, timeout: float) -> Store:
+    protocol, is_url, rest = settings.path.removeprefix("file://").partition("://")
+    if not is_url:
+        return Local(settings, timeout)
+    is_chain = re.search(r"::\w+://", rest)
+    if protocol in ("s3", "s3a") and not is_chain:
+        return S3(settings, timeout)
+    if protocol in SFTP_PROTOCOLS and not is_chain:
+        return Sftp(settings, timeout)
+    return Store(settings, timeout)
 
 
 class File(Destination[FileSettings, FileOptions]):

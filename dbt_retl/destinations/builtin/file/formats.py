@@ -8,7 +8,7 @@ from typing import Any
 from dbt_retl import exact_json
 from dbt_retl.destinations.builtin.file.naming import FileName
 from dbt_retl.destinations.builtin.file.settings import FileOptions
-from dbt_retl.destinations.builtin.http.items import envelopes, parts
+from dbt_retl.destinations.builtin.http.items import envelopes, split_by_match
 from dbt_retl.destinations.changes import Change
 from dbt_retl.destinations.contract import Kind, SyncInfo
 
@@ -47,7 +47,7 @@ class Table:
         if self.whole:
             yield from (map(change.fields().get, self._fields) for change in changes)
             return
-        for change in parts(changes):
+        for change in split_by_match(changes):
             deletes = change.op == "delete"
             values = change.match() if deletes else change.fields()
             omitted = [] if deletes else [name for name in self._fields if name not in values]
@@ -63,15 +63,16 @@ class Table:
         """For Parquet, each is a JSON array that `write_parquet` takes."""
         if self._format == "csv":
             return "".join(self._line(row, self._escapes) for row in self._rows(changes))
-        rows = (
-            self._objects(changes) if self._format == "jsonl" else (exact_json.dumps([*r]) for r in self._rows(changes))
-        )
+        if self._format == "jsonl":
+            rows = self._objects(changes)
+        else:
+            rows = [exact_json.dumps(list(row)) for row in self._rows(changes)]
         # A line break in JSON text can only be layout, as a json column may keep.
         return "".join(row.replace("\n", " ").replace("\r", " ") + "\n" for row in rows)
 
     def _objects(self, changes: Sequence[Change]) -> list[str]:
         if not self.whole:
-            return envelopes(parts(changes))
+            return envelopes(split_by_match(changes))
         if not self._left_out:
             return [change.fields_json for change in changes]
         return [exact_json.dumps({n: v for n, v in c.fields().items() if n not in self._left_out}) for c in changes]

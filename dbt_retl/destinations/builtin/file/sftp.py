@@ -88,7 +88,7 @@ class Sftp(Store):
             sftp = client.open_sftp()
             sftp.get_channel().settimeout(self.timeout)
             try:
-                yield sftp, "." + url["path"][2:] if url["path"].split("/")[:2] == ["", "~"] else url["path"] or "/"
+                yield sftp, _folder(url["path"])
             except OSError as error:
                 # paramiko reports a lost connection, too, as a bare OSError.
                 raise (ConnectionError(error) if sftp.get_channel().closed else error) from None
@@ -105,6 +105,13 @@ class Sftp(Store):
                 with suppress(Exception):
                     sftp.remove(draft)
                 raise
+
+
+def _folder(path: str) -> str:
+    """`/~` is the user's home, where a session starts."""
+    if path == "/~" or path.startswith("/~/"):
+        return "." + path.removeprefix("/~")
+    return path or "/"
 
 
 def _make_folder(sftp: Any, folder: str) -> None:

@@ -15,7 +15,7 @@ from dbt_retl.destinations.builtin.file.settings import FileSettings
 from dbt_retl.destinations.changes import Fatal, Unavailable
 from dbt_retl.errors import RetlError
 
-_SFTP = {"sftp", "ssh"}
+SFTP_PROTOCOLS = {"sftp", "ssh"}
 
 
 def draft_of(path: str) -> str:
@@ -48,7 +48,7 @@ class Store:
         import fsspec
 
         for protocol in (link.partition("://")[0] for link in self.folder.split("::")):
-            if protocol in _SFTP:
+            if protocol in SFTP_PROTOCOLS:
                 yield "`path` in retl.yml chains SFTP with ::, which would check no host key. Use sftp:// alone."
                 continue
             try:
@@ -154,12 +154,3 @@ class S3(Store):
         # An upload appears only once it is completed. Outside a transaction, an error would complete it too.
         with filesystem.transaction, filesystem.open(f"{self.folder.rstrip('/')}/{name}", "wb", part) as file:
             shutil.copyfileobj(content, file)
-
-
-def store_for(settings: FileSettings, timeout: float) -> Store:
-    from dbt_retl.destinations.builtin.file.sftp import Sftp
-
-    protocol, remote, rest = settings.path.removeprefix("file://").partition("://")
-    stores: dict[str, type[Store]] = {"s3": S3, "s3a": S3, **dict.fromkeys(_SFTP, Sftp)}
-    chained = re.search(r"::\w+://", rest)
-    return (Local if not remote else Store if chained else stores.get(protocol, Store))(settings, timeout)

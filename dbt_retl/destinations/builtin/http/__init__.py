@@ -11,21 +11,22 @@ from dbt_retl import exact_json
 from dbt_retl.destinations.builtin.http import checks, rows
 from dbt_retl.destinations.builtin.http.api import Api
 from dbt_retl.destinations.builtin.http.endpoints import Endpoints
+from dbt_retl.destinations.builtin.http.failures import FailureDetector
 from dbt_retl.destinations.builtin.http.finder import Finder
-from dbt_retl.destinations.builtin.http.objections import Objections
 from dbt_retl.destinations.builtin.http.options import HttpOptions
 from dbt_retl.destinations.builtin.http.records import Records
 from dbt_retl.destinations.builtin.http.settings import HttpSettings
 from dbt_retl.destinations.builtin.http.writer import Writer
 from dbt_retl.destinations.changes import Change
 from dbt_retl.destinations.contract import Context, SyncInfo
-from dbt_retl.destinations.kit import Fatal, Key, Limits, Outcome, Record, ResourceDestination, finding
+from dbt_retl.destinations.kit import Fatal, Key, Limits, Outcome, Record, ResourceDestination, finding, plain
 
 
 class Http(ResourceDestination[HttpSettings, HttpOptions]):
     resources = {"": Records, "{path}": Records}
     limits = Limits(rows=100, max_rows=100_000)
     composite_match = True
+    resource: Records
 
     def __init__(self, settings: HttpSettings, options: HttpOptions, sync: SyncInfo, context: Context) -> None:
         super().__init__(settings, options, sync, context)
@@ -37,7 +38,7 @@ class Http(ResourceDestination[HttpSettings, HttpOptions]):
         return self.settings.base_url.get_secret_value()
 
     def headers(self) -> Mapping[str, str]:
-        return {name: value.get_secret_value().strip() for name, value in self.settings.headers.items()}
+        return {name: plain(value) for name, value in self.settings.headers.items()}
 
     def auth(self) -> httpx.Auth | None:
         if (auth := self.settings.auth) is None:
@@ -79,15 +80,15 @@ class Http(ResourceDestination[HttpSettings, HttpOptions]):
             raise Fatal("Records cannot be read. Add options.find, and `match`.")
         sought = [rows.to_read(self.resource, change) for change in changes]
         found = finding.look_up(self.resource, self.key, sought)
-        return [found[row][0][1] if found[row] else () for row in sought]
+        return [next((records for _, records in found[row]), ()) for row in sought]
 
     def send(self, changes: Sequence[Change]) -> Iterable[Outcome]:
         if endpoint := self.endpoints.direct(changes):
             # Several times as fast as the kit's routing, as no row is decoded.
-            return map(self.writer.vetted, self.writer.send(endpoint, changes))
+            return map(self.writer.final_outcome, self.writer.send(endpoint, changes))
         given = {change.seq: change for change in changes}
         return (
-            self.writer.vetted(outcome._replace(changes=[given[change.seq] for change in outcome.changes]))
+            self.writer.final_outcome(outcome._replace(changes=[given[change.seq] for change in outcome.changes]))
             for outcome in super().send(changes)
         )
 
@@ -97,8 +98,8 @@ class Http(ResourceDestination[HttpSettings, HttpOptions]):
         reply = self.api.write("POST", path, body, {}, event_id)
         if not reply.ok:
             raise Fatal(f"{reply.summary(500)}. Check the address in retl.yml, and the path.")
-        if objection := Objections(lambda: [body]).to_reply(reply):
+        if failure := FailureDetector(lambda: [body]).in_reply(reply):
             raise Fatal(
-                f"The reply {objection}. Check the address and credentials in retl.yml, and the path. "
+                f"The reply {failure}. Check the address and credentials in retl.yml, and the path. "
                 f"{reply.summary(500)}"
             )

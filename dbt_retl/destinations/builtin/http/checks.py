@@ -52,9 +52,13 @@ def _of_request(endpoint: Endpoint, sync: SyncInfo) -> Iterator[str]:
     if endpoint.job and not endpoint.batch:
         yield f"{where} has a `job`, which is for many rows at once. Add `batch`."
     match = set(sync.match)
-    values = match | {"@change_id", "@op"} | (set() if name == "delete" else set(sync.fields))
-    values |= {"@id"} if name in ("update", "delete") else set()
-    objects = {"@match", "@change"} | (set() if name == "delete" else {"@fields"})
+    # An address takes single values, and a body whole objects too.
+    values, objects = match | {"@change_id", "@op"}, {"@match", "@change"}
+    if name != "delete":
+        values.update(sync.fields)
+        objects.add("@fields")
+    if name in ("update", "delete"):
+        values.add("@id")
     for part, known in ((endpoint.in_address, values), (endpoint.in_body, values | objects)):
         for unknown in sorted(part - known):
             yield f"{where}: {{{unknown}}} has no value in this request. {nearest(unknown, known)}"
@@ -107,11 +111,14 @@ def _of_reading(endpoints: Endpoints, options: HttpOptions, sync: SyncInfo) -> I
     if not (find := options.find):
         return
     yield from _of_find("options.find", find, sync.match)
+    writers = [each for each in endpoints.all if each.name not in ("delete", "clear")]
+    if not (endpoints.writes and writers):
+        return
     # Read under a name that it is not written under, a field would always seem empty.
-    told = {*sync.match, *find.write_only, *(find.results.fields if isinstance(find.results.fields, dict) else ())}
-    writers = [each for each in endpoints.all if endpoints.writes and each.name not in ("delete", "clear")]
-    for name in sync.fields if writers else ():
-        if name not in told and not any(_under_own_name(name, each.body) for each in writers):
+    paths = find.results.fields if isinstance(find.results.fields, dict) else {}
+    explained = {*sync.match, *find.write_only, *paths}
+    for name in sync.fields:
+        if name not in explained and not any(_under_own_name(name, each.body) for each in writers):
             yield (
                 f"no request sends '{name}' under that name. Give its path in a record under "
                 "options.find.results.fields, or list it in options.find.write_only."
@@ -135,4 +142,5 @@ def _of_lookups(options: HttpOptions, sync: SyncInfo) -> Iterator[str]:
         except Fatal as error:
             yield str(error)
         else:
-            yield from _of_find(where, request, [by]) if request is not options.find else ()
+            if request is not options.find:
+                yield from _of_find(where, request, [by])

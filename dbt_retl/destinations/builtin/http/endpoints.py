@@ -29,13 +29,12 @@ class Endpoint:
         self.in_address = self.in_path | placeholders(self.headers)
         self.in_body = placeholders(self.body)
         self.by_id = "@id" in self.in_address | self.in_body
-        names_old_value = bool(self.in_body & {"@match", "@change"}) or (
-            # A PUT to the old address would make the record anew when a rename is repeated.
-            name == "update" and (self.by_id or set(sync.match) <= self.in_path)
-        )
+        # Only in an update: a PUT to the old address would make the record anew when a rename is repeated.
+        addresses_old_record = name == "update" and (self.by_id or set(sync.match) <= self.in_path)
+        names_old_value = addresses_old_record or bool(self.in_body & {"@match", "@change"})
         names_new_value = bool(self.in_body & {"@fields", "@change"}) or set(sync.match) <= self.in_body
         self.renames = names_old_value and names_new_value
-        self.seeks = not self.batch and name in ("update", "delete")
+        self.needs_record = not self.batch and name in ("update", "delete")
         """It goes to one record, so a 404 may mean that there is none."""
         self.results_at = "options.results" if name == "default" else f"options.{name}.results"
         self._wrapper = request.batch if isinstance(request.batch, dict) else "{@rows}"
@@ -95,7 +94,7 @@ class Endpoints:
     def tells_missing(self, endpoint: Endpoint) -> bool:
         """Whether a row that has no record comes to light, by the reply or by `find`."""
         looked_up = self._finds and endpoint is not self.routes_itself
-        return looked_up or endpoint.seeks or bool(endpoint.results and endpoint.results.missing)
+        return looked_up or endpoint.needs_record or bool(endpoint.results and endpoint.results.missing)
 
     def direct(self, changes: Sequence[Change]) -> Endpoint | None:
         """The one request that settles all these changes, if there is nothing to find, try in turn or wait for."""
@@ -105,8 +104,9 @@ class Endpoints:
         if endpoint is self.routes_itself:
             return endpoint
         may_create_after = endpoint is self.update and not first.must_exist
-        differ = any(map(attrgetter("former_json"), changes)) or len(set(map(attrgetter("must_exist"), changes))) > 1
-        return None if self._finds or may_create_after or differ else endpoint
+        has_renames = any(map(attrgetter("former_json"), changes))
+        is_mixed = len(set(map(attrgetter("must_exist"), changes))) > 1
+        return None if self._finds or may_create_after or has_renames or is_mixed else endpoint
 
     def for_change(self, change: Change) -> Endpoint:
         """The request that it goes to first."""

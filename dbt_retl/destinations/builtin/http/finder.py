@@ -7,7 +7,7 @@ from urllib.parse import parse_qs
 
 from dbt_retl import exact_json
 from dbt_retl.destinations.builtin.http.api import GONE, OURS_TO_READ
-from dbt_retl.destinations.builtin.http.objections import Objections
+from dbt_retl.destinations.builtin.http.failures import FailureDetector
 from dbt_retl.destinations.builtin.http.options import Find, HttpOptions
 from dbt_retl.destinations.builtin.http.results import holds
 from dbt_retl.destinations.builtin.http.rows import key_of, match_of
@@ -50,11 +50,11 @@ class Finder(Resource[HttpSettings, HttpOptions]):
         for asked in self._requests(values):
             identities = {self.identity(own, value) for value in asked}
             for record in self._records(asked):
-                shown = self._shown(record)
+                shown = self._key_of(record)
                 if self.identity(own, shown) in identities:
                     yield shown, record
                 else:
-                    yield from ((value, record) for value in asked if self._respells(value, record))
+                    yield from ((value, record) for value in asked if self._has_other_spelling(value, record))
 
     def by_id(self, ids: list[str]) -> Iterator[Record]:
         return (record for asked in self._requests(ids) for record in self._records(asked))
@@ -78,25 +78,25 @@ class Finder(Resource[HttpSettings, HttpOptions]):
     def _address(self, asked: dict[str, Any]) -> tuple[str, dict[str, str]]:
         return fill_path(self._path, asked, self._request.list), fill_headers(self._request.headers, asked)
 
-    def _respells(self, value: Any, record: Record) -> bool:
+    def _has_other_spelling(self, value: Any, record: Record) -> bool:
         """Whether the record has the value in another spelling, as with a lower-cased email."""
         kinds, match = self.sync.fields, match_of(self._names, value)
         return all(same_value(kinds.get(n, "unknown"), v, record.fields[n]) for n, v in match.items())
 
-    def _shown(self, record: Record) -> Any:
+    def _key_of(self, record: Record) -> Any:
         for name in self._names:
             if name not in record.fields:
-                raise self._unfit(f"The record {record.id} does not show its {name}", "results.fields")
+                raise self._bad_reply(f"The record {record.id} does not show its {name}", "results.fields")
         return key_of({name: record.fields[name] for name in self._names})
 
     def _records(self, values: list[Any]) -> Iterator[Record]:
         how = self._request.results
         for item in self._items(self._asked(values)):
             if not isinstance(item, dict) or (id := dig(item, how.id)) is None:
-                raise self._unfit(f"A record in the reply has no `{how.id}`", "results")
+                raise self._bad_reply(f"A record in the reply has no `{how.id}`", "results")
             fields = dig(item, how.fields) if isinstance(how.fields, str) else item
             if not isinstance(fields, dict):
-                raise self._unfit(f"The record {id} has no fields under `{how.fields}`", "results.fields")
+                raise self._bad_reply(f"The record {id} has no fields under `{how.fields}`", "results.fields")
             elsewhere = {} if isinstance(how.fields, str) else {n: dig(item, at) for n, at in how.fields.items()}
             yield Record(id, fields | elsewhere)
 
@@ -114,7 +114,9 @@ class Finder(Resource[HttpSettings, HttpOptions]):
 
     def _page(self, reply: Reply) -> list[Any]:
         how, body = self._request.results, reply.json()
-        if (how.missing and holds(body, how.missing, reply.status)) or (reply.status in GONE and "@id" in self._names):
+        if how.missing and holds(body, how.missing, reply.status):
+            return []
+        if reply.status in GONE and "@id" in self._names:
             return []
         if reply.status in GONE:
             raise Fatal(
@@ -123,11 +125,11 @@ class Finder(Resource[HttpSettings, HttpOptions]):
             )
         found = dig(body, how.path)
         if not reply.ok or not isinstance(found, list | dict):
-            raise self._unfit(f"The reply has no records where they are expected. {reply.summary(500)}")
+            raise self._bad_reply(f"The reply has no records where they are expected. {reply.summary(500)}")
         if isinstance(found, dict):
             return [found]
-        if not found and (objection := Objections(list, 0, absent_ok=True).to_reply(reply)):
-            raise self._unfit(f"The reply {objection}. {reply.summary(500)}")
+        if not found and (failure := FailureDetector(lambda: [], rows=0, absent_ok=True).in_reply(reply)):
+            raise self._bad_reply(f"The reply {failure}. {reply.summary(500)}")
         if found and not how.next and _has_more(reply, body):
             raise Fatal(
                 f"The reply to {self._place} has a further page, so a record could be missed. Set its "
@@ -135,8 +137,9 @@ class Finder(Resource[HttpSettings, HttpOptions]):
             )
         return found
 
-    def _unfit(self, cause: str, key: str = "") -> Fatal:
-        return Fatal(f"{cause}. Check {self._place}{key and '.'}{key}.")
+    def _bad_reply(self, cause: str, key: str = "") -> Fatal:
+        place = f"{self._place}.{key}" if key else self._place
+        return Fatal(f"{cause}. Check {place}.")
 
 
 def _has_more(reply: Reply, body: Any) -> bool:

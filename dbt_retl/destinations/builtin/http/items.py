@@ -8,14 +8,14 @@ from dbt_retl import exact_json
 from dbt_retl.destinations.changes import Change
 
 
-def parts(changes: Sequence[Change]) -> Sequence[Change]:
+def split_by_match(changes: Sequence[Change]) -> Sequence[Change]:
     """The changes with one match value each: the one under which the API knows the record."""
     if not any(map(attrgetter("former_json"), changes)):
         return changes
-    return [part for change in changes for part in _parts(change)]
+    return [part for change in changes for part in _split(change)]
 
 
-def _parts(change: Change) -> list[Change]:
+def _split(change: Change) -> list[Change]:
     if not (former := change.former()):
         return [change]
     known = change.known_as() if change.op == "delete" else former

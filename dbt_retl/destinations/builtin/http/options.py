@@ -211,8 +211,9 @@ class HttpOptions(Options):
     def find_for(self, sync: SyncInfo, object: str, by: str) -> tuple[str, Find]:
         """The request that finds the object's records by this field, and its place for messages."""
         names = [name for name, lookup in sync.lookups.items() if lookup == (object, by)]
-        if name := next(filter(self.lookups.__contains__, names), None):
-            return f"options.lookups.{name}", self.lookups[name]
+        for name in names:
+            if name in self.lookups:
+                return f"options.lookups.{name}", self.lookups[name]
         if self.find and (object, (by,)) == (sync.object, sync.match):
             return "options.find", self.find
         raise Fatal(f"no request finds {object} by {by}. Add options.lookups.{names[0] if names else by}.")

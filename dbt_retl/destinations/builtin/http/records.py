@@ -8,7 +8,7 @@ from dbt_retl import exact_json
 from dbt_retl.destinations.builtin.http import jobs
 from dbt_retl.destinations.builtin.http.endpoints import Endpoint, Endpoints
 from dbt_retl.destinations.builtin.http.finder import Finder
-from dbt_retl.destinations.builtin.http.items import derived_id, parts
+from dbt_retl.destinations.builtin.http.items import derived_id, split_by_match
 from dbt_retl.destinations.builtin.http.proof import Proof, doubt
 from dbt_retl.destinations.builtin.http.results import verdicts
 from dbt_retl.destinations.builtin.http.rows import match_of, to_send
@@ -96,7 +96,7 @@ class Records(Finder):
         changes = [self._addressed(endpoint, row) for row in rows]
         try:
             if endpoint.results and endpoint.results.key:
-                sent = parts(changes)
+                sent = split_by_match(changes)
                 found = verdicts(status, endpoint, sent)
             else:
                 sent, in_order = changes, verdicts(status, endpoint, changes, rows[0].request_rows)
@@ -112,7 +112,7 @@ class Records(Finder):
         assert endpoint
         changes = [self._addressed(endpoint, row) for row in rows]
         if endpoint.job:
-            return iter([jobs.started(self._writer.batch(endpoint, parts(changes)), endpoint)])
+            return iter([jobs.started(self._writer.batch(endpoint, split_by_match(changes)), endpoint)])
         return _with_ids(rows, self._writer.send(endpoint, changes))
 
     def _addressed(self, endpoint: Endpoint, row: Row) -> Change:
@@ -134,14 +134,17 @@ class Records(Finder):
         for row in rows:
             if self._writer.unproven(row.change, "update"):
                 outcome = self._try_out(self._writer.proofs["update"], role, row)
+            elif role == "create" and self.has("find"):
+                outcome = self._try_out(self._find_proof, role, row)
             else:
-                outcome = self._try_out(self._find_proof, role, row) if role == "create" and self.has("find") else None
+                outcome = None
             if outcome:
                 yield outcome
             else:
                 new.append(row)
-        number(new)
-        yield from self._send(role, new) if new else ()
+        if new:
+            number(new)
+            yield from self._send(role, new)
 
     def _try_out(self, proof: Proof, role: str, row: Row) -> Outcome | None:
         """Creates one record and seeks it, as an empty API has no other on which to prove the request.
@@ -161,7 +164,8 @@ class Records(Finder):
                 (created,) = self.results(created, self.wait_for(created), [row])
             if created.status != "succeeded":
                 return created
-            if self._finds(row) if proof.name == "find" else self._updates(row):
+            reaches = self._finds if proof.name == "find" else self._updates
+            if reaches(row):
                 proof.note("reached")
                 return created
             proof.note("missed")

@@ -9,12 +9,13 @@ from typing import Any
 from dbt_retl import exact_json
 from dbt_retl.destinations.api import Reply
 from dbt_retl.destinations.builtin.http.endpoints import Endpoint
-from dbt_retl.destinations.builtin.http.objections import Objections
+from dbt_retl.destinations.builtin.http.failures import FailureDetector
 from dbt_retl.destinations.builtin.http.options import Results
 from dbt_retl.destinations.changes import Change, Fatal, Outcome
 from dbt_retl.destinations.comparing import canonical_text
 from dbt_retl.destinations.kit.client import dig
 from dbt_retl.destinations.kit.rows import shown
+from dbt_retl.validation import listed
 
 CONFIRMED, MISSING = Outcome((), "succeeded"), Outcome((), "skipped")
 """A verdict is an outcome that has yet to be given its change."""
@@ -25,11 +26,12 @@ def _unconfirmed(error: str) -> Outcome:
 
 
 def holds(result: Any, wanted: Mapping[str, Any], status: int) -> bool:
-    return all(
-        canonical_text(status if path == "@status" else dig(result, path))
-        in map(canonical_text, values if isinstance(values, list) else [values])
-        for path, values in wanted.items()
-    )
+    """Whether each path in `wanted` leads to its value, or to one of its values."""
+    for path, values in wanted.items():
+        found = status if path == "@status" else dig(result, path)
+        if canonical_text(found) not in map(canonical_text, listed(values)):
+            return False
+    return True
 
 
 def says_missing(reply: Reply, how: Results | None) -> bool:
@@ -40,7 +42,7 @@ def says_missing(reply: Reply, how: Results | None) -> bool:
     return any(holds(result, how.missing, reply.status) for result in (dig(body, how.path), body))
 
 
-def _verdict(result: Any, how: Results, status: int, objections: Objections) -> Outcome:
+def _verdict(result: Any, how: Results, status: int, detector: FailureDetector) -> Outcome:
     if not isinstance(result, dict) and set(how.success) != {"@status"}:
         return _unconfirmed(f"The result is {shown(result)}, not an object. Check `results.path`.")
     if how.missing and holds(result, how.missing, status):
@@ -52,32 +54,32 @@ def _verdict(result: Any, how: Results, status: int, objections: Objections) -> 
     id = dig(result, how.id) if how.id else None
     if how.id and id is None and not how.success:
         return _unconfirmed(f"The result has no `{how.id}`: {shown(result)}")
-    if not how.success and (objection := objections.to_value(result)):
-        return _unconfirmed(f"The result {objection}, and there is no `results.success`: {shown(result)}")
+    if not how.success and (failure := detector.in_value(result)):
+        return _unconfirmed(f"The result {failure}, and there is no `results.success`: {shown(result)}")
     return Outcome((), "succeeded", destination_id=None if id is None else exact_json.as_text(id))
 
 
-def _objections(endpoint: Endpoint, sent: Sequence[Change], rows: int) -> Objections:
-    return Objections(
+def _detector(endpoint: Endpoint, sent: Sequence[Change], rows: int) -> FailureDetector:
+    # The default request asks only that a record be gone, or be changed if it is there.
+    may_be_absent = "@change" in endpoint.in_body and not endpoint.results
+    return FailureDetector(
         lambda: [endpoint.json(sent), *(change.match_json for change in sent)],
         rows,
-        seeks=endpoint.seeks,
-        absent_ok="@change" in endpoint.in_body
-        and not endpoint.results
-        and any(change.op == "delete" or change.must_exist for change in sent),
+        needs_record=endpoint.needs_record,
+        absent_ok=may_be_absent and any(change.op == "delete" or change.must_exist for change in sent),
     )
 
 
 def confirm_whole(reply: Reply, endpoint: Endpoint, sent: Sequence[Change]) -> None:
     """Raises `Fatal` unless a 2xx reply confirms the whole request. Nothing shows which row is to blame."""
-    how, objections = endpoint.results, _objections(endpoint, sent, len(sent))
+    how, detector = endpoint.results, _detector(endpoint, sent, len(sent))
     if how and (how.success or how.error):
-        verdict = _verdict(dig(reply.json(), how.path), how, reply.status, objections)
+        verdict = _verdict(dig(reply.json(), how.path), how, reply.status, detector)
         if verdict.status != "succeeded":
             raise Fatal(f"The reply confirms nothing by {endpoint.results_at}. {verdict.error}")
-    elif objection := objections.to_reply(reply):
+    elif failure := detector.in_reply(reply):
         raise Fatal(
-            f"The reply {objection}, so it confirms nothing. Check the address and credentials in retl.yml, or "
+            f"The reply {failure}, so it confirms nothing. Check the address and credentials in retl.yml, or "
             f"say in {endpoint.results_at} how to read it. {reply.summary(500)}"
         )
 
@@ -95,7 +97,7 @@ def verdicts(reply: Reply, endpoint: Endpoint, sent: Sequence[Change], count: in
         return [CONFIRMED] * count
     body = reply.json()
     results = dig(body, how.path)
-    judge = partial(_verdict, how=how, status=reply.status, objections=_objections(endpoint, sent, 1))
+    judge = partial(_verdict, how=how, status=reply.status, detector=_detector(endpoint, sent, 1))
     if not batch and (body is not None or set(how.success) == {"@status"}):
         if results is None and how.path:
             return [_unconfirmed(f"The reply has no result where `results.path` points. {reply.summary()}")]
@@ -123,14 +125,16 @@ def _by_key(results: list[Any], how: Results, sent: Sequence[Change], judge: Cal
     folds: list[Callable[[Any], str]] = [canonical_text, lambda value: canonical_text(value).strip().casefold()]
     # An API may echo a renamed record under either value, and may tidy what it echoes.
     for values_of, fold in product((Change.match, Change.fields), folds):
-        groups: dict[tuple[str, ...], tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+        rows_by_key: dict[tuple[str, ...], list[int]] = defaultdict(list)
+        answers_by_key: dict[tuple[str, ...], list[int]] = defaultdict(list)
         for row, change in enumerate(sent):
             if row not in paired:
                 values = {"change_id": change.change_id, **change.match(), **values_of(change)}
-                groups[tuple(fold(values[name]) for name in how.key)][0].append(row)
+                rows_by_key[tuple(fold(values[name]) for name in how.key)].append(row)
         for n, key in answers.items():
-            groups[tuple(map(fold, key))][1].append(n)
-        for rows, numbers in groups.values():
+            answers_by_key[tuple(map(fold, key))].append(n)
+        for shared_key, rows in rows_by_key.items():
+            numbers = answers_by_key[shared_key]
             if len(rows) == len(numbers):
                 verdict = _common([judge(results[n]) for n in numbers])
                 paired |= dict.fromkeys(rows, verdict)

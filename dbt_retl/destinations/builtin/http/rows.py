@@ -1,12 +1,14 @@
 """Changes as rows for the kit to route. Their fields stay the JSON text that the warehouse made."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from dbt_retl.destinations.builtin.http.endpoints import Endpoint
 from dbt_retl.destinations.builtin.http.templates import fits_path, values_of
 from dbt_retl.destinations.changes import Change
 from dbt_retl.destinations.kit import Invalid, Row
+
+if TYPE_CHECKING:
+    from dbt_retl.destinations.builtin.http.records import Records
 
 _CANNOT_RENAME = (
     "Its match value changed, and no request carries both values. Add options.update with the match "
@@ -23,7 +25,7 @@ def match_of(names: Sequence[str], key: Any) -> dict[str, Any]:
     return {names[0]: key} if len(names) == 1 else key
 
 
-def to_send(records: Any, change: Change) -> Row:
+def to_send(records: "Records", change: Change) -> Row:
     row = Row(records, change, {}, key_of(change.match()))
     if change.former_json:
         _route_former(records, row)
@@ -32,7 +34,7 @@ def to_send(records: Any, change: Change) -> Row:
     return row
 
 
-def to_read(records: Any, change: Change) -> Row:
+def to_read(records: "Records", change: Change) -> Row:
     row = Row(records, change._replace(found=None), {}, key_of(change.match()))
     # Where the old record is left be, the row means another one.
     if change.former_json and not _leaves_old(records, change):
@@ -44,15 +46,15 @@ def _former(change: Change, current: Any) -> list[Any]:
     return [value for value in map(key_of, change.former()) if value != current]
 
 
-def _leaves_old(records: Any, change: Change) -> bool:
+def _leaves_old(records: "Records", change: Change) -> bool:
     renames = records.endpoints.for_change(change).renames
     return change.op != "delete" and not renames and records.options.keep_old_on_rename
 
 
-def _route_former(records: Any, row: Row) -> None:
+def _route_former(records: "Records", row: Row) -> None:
     """Hands former values to the kit, which tries each in turn. Those left on the change all go at once."""
     change, endpoints = row.change, records.endpoints
-    endpoint: Endpoint = endpoints.for_change(change)
+    endpoint = endpoints.for_change(change)
     if _leaves_old(records, change) or endpoints.appends:
         row.change = change._replace(former_json=None, record_id=None)
     elif change.op != "delete" and not endpoint.renames:

@@ -11,6 +11,7 @@ from dbt_retl.destinations.builtin.headers import fits_header
 from dbt_retl.destinations.builtin.http.items import envelopes
 from dbt_retl.destinations.changes import Change
 from dbt_retl.destinations.kit import Invalid
+from dbt_retl.validation import listed
 
 # Braces with a space just inside, as in GraphQL, are plain text.
 _PLACEHOLDER = re.compile(r"\{([^{}\s](?:[^{}]*[^{}\s])?)\}")
@@ -80,7 +81,7 @@ def form(json: str) -> str:
     def pairs(name: str, value: Any) -> list[tuple[str, str]]:
         if isinstance(value, dict) and value:
             return [pair for key, item in value.items() for pair in pairs(f"{name}[{key}]", item)]
-        return [(name, _word(item)) for item in ((value or [None]) if isinstance(value, list) else [value])]
+        return [(name, _word(item)) for item in listed(value) or [None]]
 
     if not isinstance(fields := exact_json.loads(json), dict):
         raise Invalid("A form needs names and values, and this row's body is no mapping. Check `body`.")

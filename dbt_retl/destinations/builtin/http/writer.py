@@ -8,7 +8,7 @@ from itertools import islice
 from dbt_retl.destinations.api import Reply
 from dbt_retl.destinations.builtin.http.api import GONE, Api
 from dbt_retl.destinations.builtin.http.endpoints import Endpoint, Endpoints
-from dbt_retl.destinations.builtin.http.items import parts
+from dbt_retl.destinations.builtin.http.items import split_by_match
 from dbt_retl.destinations.builtin.http.proof import Proof, doubt
 from dbt_retl.destinations.builtin.http.results import MISSING, confirm_whole, says_missing, verdicts
 from dbt_retl.destinations.builtin.http.templates import fill_headers, fill_path, values_of
@@ -24,14 +24,14 @@ class Writer:
         self.proofs = {
             endpoint.name: Proof(context, endpoint.name, [base_url, endpoint.method, endpoint.path, endpoint.body])
             for endpoint in endpoints.all
-            if endpoint.seeks
+            if endpoint.needs_record
         }
         self._bare_404s: set[int] = set()
         """The changes that got a 404 for which nothing vouched."""
 
     def send(self, endpoint: Endpoint, changes: Sequence[Change]) -> Iterable[Outcome]:
         """A write whose record is missing is `skipped`."""
-        sent = parts(changes)
+        sent = split_by_match(changes)
         if not endpoint.batch:
             # Lazy, so that each outcome is recorded before the next change goes.
             return outcomes(changes, sent, (self._single(endpoint, part) for part in sent))
@@ -56,21 +56,21 @@ class Writer:
         reply = self._api.write(endpoint.method, path, body, headers, change.change_id)
         if reply.status in GONE and says_missing(reply, endpoint.results):
             return MISSING
-        if reply.status in GONE and endpoint.seeks:
+        if reply.status in GONE and endpoint.needs_record:
             if not self.proofs[endpoint.name].has("reached"):
                 self._bare_404s.add(change.seq)
             return MISSING
         if reply.status in GONE and endpoint.in_path:
             return Outcome((), "waiting", f"{reply.summary()}. The path names something that is not there.")
         (verdict,) = verdicts(_accepted(reply, endpoint), endpoint, [change])
-        if verdict.status == "succeeded" and endpoint.seeks:
+        if verdict.status == "succeeded" and endpoint.needs_record:
             self.proofs[endpoint.name].note("reached")
         return verdict
 
     def unproven(self, change: Change, request: str) -> bool:
         return change.seq in self._bare_404s and not self.proofs[request].has("reached")
 
-    def vetted(self, outcome: Outcome) -> Outcome:
+    def final_outcome(self, outcome: Outcome) -> Outcome:
         """A change's last outcome, once "no such record" has been doubted where it must be."""
         change = outcome.changes[0]
         if outcome.not_found and len(outcome.changes) == 1 and self.unproven(change, "delete"):

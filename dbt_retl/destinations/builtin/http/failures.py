@@ -59,29 +59,37 @@ def _is_no(value: Any) -> bool:
 
 
 def _objects(value: Any) -> Iterator[dict[str, Any]]:
+    """Every JSON object in the value, at any depth."""
     if isinstance(value, dict):
         yield value
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _objects(item)
+        yield from _objects(list(value.values()))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _objects(item)
 
 
 def _pair(key: str, value: Any) -> tuple[str, str]:
     return key.lower(), exact_json.as_text(value).strip().lower()
 
 
-class Objections:
-    """Reads the reply to one request. What that request itself said is an echo, and objects to nothing."""
+class FailureDetector:
+    """Reads the reply to one request. What that request itself said is an echo, and no failure."""
 
     def __init__(
-        self, sent: Callable[[], Sequence[str | bytes]], rows: int = 1, *, seeks: bool = False, absent_ok: bool = False
+        self,
+        sent: Callable[[], Sequence[str | bytes]],
+        rows: int = 1,
+        *,
+        needs_record: bool = False,
+        absent_ok: bool = False,
     ) -> None:
-        """`seeks` is for a request to one record that must be there. `sent` gives JSON texts."""
+        """`sent` gives the request's JSON texts. With `absent_ok`, "not found" is no failure."""
         self._sent = sent
         self._rows = rows
-        self._seeks = seeks
+        self._needs_record = needs_record
         self._absent_ok = absent_ok
 
-    def to_reply(self, reply: Reply) -> str | None:
+    def in_reply(self, reply: Reply) -> str | None:
         """What the reply does that keeps it from confirming the request."""
         if reply.status in _PARTIAL:
             return "has a status for partial results"
@@ -89,19 +97,19 @@ class Objections:
         if not text:
             return None
         if (body := reply.json()) is not None:
-            return self.to_value(body)
+            return self.in_value(body)
         if text.startswith(("{", "[")):
             try:
-                return self.to_value([exact_json.loads(line) for line in text.splitlines() if line.strip()])
+                return self.in_value([exact_json.loads(line) for line in text.splitlines() if line.strip()])
             except (ValueError, RecursionError):
                 if text.startswith(("{", "[{", '["')):
                     return "is broken JSON"
         # Some frameworks call any text HTML, a plain OK included.
         if _PAGE.search(text) or (text.startswith("<") and "html" in reply.headers.get("content-type", "")):
             return "is a web page"
-        return self.to_value(text)
+        return self.in_value(text)
 
-    def to_value(self, value: Any) -> str | None:
+    def in_value(self, value: Any) -> str | None:
         if value is False or (isinstance(value, str) and self._is_trouble(value)):
             return "reports a failure"
         pending = [value]
@@ -110,7 +118,7 @@ class Objections:
             if isinstance(item, list):
                 pending += item
             elif isinstance(item, dict):
-                if key := next((k for k in item if self._objects_at(item, k, item is value)), None):
+                if key := next((k for k in item if self._fails_at(item, k, item is value)), None):
                     return f"reports a failure under `{key}`"
                 inner = [key for key in item if isinstance(item[key], dict | list)]
                 if inner and self._is_record(item):
@@ -121,7 +129,7 @@ class Objections:
             return "reports a failure"
         return None
 
-    def _objects_at(self, item: dict[str, Any], key: str, outermost: bool) -> bool:
+    def _fails_at(self, item: dict[str, Any], key: str, outermost: bool) -> bool:
         if not (meanings := _meanings(key)):
             return False
         value = item[key]
@@ -137,7 +145,7 @@ class Objections:
         vague = (
             ("remark" in meanings and value is not False and self._is_bad_status(value))
             or ("kept" in meanings and outermost and self._falls_short(item, key))
-            or ("touched" in meanings and self._seeks and self._touched_none(item))
+            or ("touched" in meanings and self._needs_record and self._touched_none(item))
         )
         return vague and not self._is_record(item) and not self._is_echo(item, key)
 
@@ -163,22 +171,23 @@ class Objections:
         return all(_is_no(value) for key, value in item.items() if "touched" in _meanings(key))
 
     @cached_property
-    def _ours(self) -> list[dict[str, Any]]:
+    def _sent_objects(self) -> list[dict[str, Any]]:
         return [found for text in self._sent() for found in _objects(exact_json.loads(text))]
 
     @cached_property
-    def _our_pairs(self) -> set[tuple[str, str]]:
-        return {_pair(key, value) for item in self._ours for key, value in item.items()}
+    def _sent_pairs(self) -> set[tuple[str, str]]:
+        return {_pair(key, value) for item in self._sent_objects for key, value in item.items()}
 
     def _is_record(self, item: dict[str, Any]) -> bool:
+        """Whether it holds a field as that was sent, and so is a record and not a report."""
         return any(
-            not _meanings(key) and not isinstance(value, dict | list) and _pair(key, value) in self._our_pairs
+            not _meanings(key) and not isinstance(value, dict | list) and _pair(key, value) in self._sent_pairs
             for key, value in item.items()
         )
 
     def _is_echo(self, item: dict[str, Any], key: str) -> bool:
         # A bare {"ok": false} is no echo, even if some row has such a field.
-        sent = _pair(key, item[key]) in self._our_pairs or any(
-            isinstance(item[key], dict) and ours.get(key) == item[key] for ours in self._ours
+        sent = _pair(key, item[key]) in self._sent_pairs or any(
+            isinstance(item[key], dict) and ours.get(key) == item[key] for ours in self._sent_objects
         )
-        return sent and (self._is_record(item) or item in self._ours)
+        return sent and (self._is_record(item) or item in self._sent_objects)
