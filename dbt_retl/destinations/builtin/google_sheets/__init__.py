@@ -10,7 +10,7 @@ from pydantic import AfterValidator
 
 from dbt_retl import exact_json
 from dbt_retl.destinations import kit
-from dbt_retl.destinations.builtin.google_sheets import mending
+from dbt_retl.destinations.builtin.google_sheets import edits
 from dbt_retl.destinations.builtin.google_sheets.cells import Cells, key_text
 from dbt_retl.destinations.builtin.google_sheets.refresh import REQUEST_BYTES, Refresh
 from dbt_retl.destinations.builtin.google_sheets.sheet import Refused, Sheet
@@ -79,11 +79,13 @@ class Tab(kit.Resource[GoogleSheetsSettings, kit.Options]):
 
     def prepare(self, row: Row) -> None:
         change = row.change = row.change._replace(found=None)
+        # The first test spares most rows the second.
         if len(change.fields_json) > REQUEST_BYTES // 8 and len(exact_json.dumps(row.fields).encode()) > REQUEST_BYTES:
             raise kit.Invalid(f"the row is over {REQUEST_BYTES:,} bytes, a request's limit. Send less.")
         # The kit matches on one value, so several match fields become one.
         *row.former, row.key = (key_of(self.sync, known) for known in change.known_as())
-        self._whole |= change.op != "insert"
+        if change.op != "insert":
+            self._whole = True
 
     def find(self, values: list[Any], key: str, fields: Sequence[str]) -> Iterator[tuple[str, Record]]:
         self._table = self.table(self._whole).check_match()
@@ -97,7 +99,8 @@ class Tab(kit.Resource[GoogleSheetsSettings, kit.Options]):
 
     def _whole_table(self) -> Table:
         self._whole = True
-        self._table = self._table if self._table.whole else self.table(whole=True).check_match()
+        if not self._table.whole:
+            self._table = self.table(whole=True).check_match()
         return self._table
 
     def create(self, rows: list[Row]) -> Outcome:
@@ -110,17 +113,17 @@ class Tab(kit.Resource[GoogleSheetsSettings, kit.Options]):
         table = self._whole_table()
         table.add_columns(self.sync.fields)
         there = set(table.keys().values())
-        mending.write(table, {row.key: row.attributes for row in rows})
+        edits.write(table, {row.key: row.attributes for row in rows})
         yield from (row.missing() for row in rows if row.key not in there)
         yield all_succeeded(row for row in rows if row.key in there)
 
     def rename(self, rows: list[Row]) -> Outcome:
         match = self.sync.match
-        mending.write(self._whole_table(), {row.old_key: {name: row.fields[name] for name in match} for row in rows})
+        edits.write(self._whole_table(), {row.old_key: {name: row.fields[name] for name in match} for row in rows})
         return all_succeeded(rows)
 
     def delete(self, rows: list[Row]) -> Outcome:
-        mending.delete(self._whole_table(), {key_of(self.sync, row.record.fields) for row in rows if row.record})
+        edits.delete(self._whole_table(), {key_of(self.sync, row.record.fields) for row in rows if row.record})
         return all_succeeded(rows)
 
     def append(self, rows: list[Row]) -> Outcome:

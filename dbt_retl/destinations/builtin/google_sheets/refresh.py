@@ -37,12 +37,14 @@ class Refresh:
             with suppress(Refused):
                 staging.fit(self._count, len(self._names), hidden=True)
         if staging.exists:
-            sheet = staging.beside(title)
+            sheet = staging.other_tab(title)
         else:
             sheet = Sheet(http, spreadsheet, title)
+            staging = sheet.other_tab(staging.title)
             # A run that was killed may have left one.
-            (staging := sheet.beside(staging.title)).drop()
-        if next(islice(self._blocks(sheet), 1, None), None):
+            staging.drop()
+        takes_several_requests = any(islice(self._blocks(sheet), 1, 2))
+        if takes_several_requests:
             try:
                 self._write(staging, hidden=True)
                 return sheet.replace_with(staging)

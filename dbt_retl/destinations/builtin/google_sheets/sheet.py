@@ -24,12 +24,12 @@ class Sheet:
         self.listed = self._call("?fields=sheets.properties", "sheets")["sheets"] if listed is None else listed
         # Sheets allows no two titles that differ only in case.
         tabs = {sheet["properties"]["title"].lower(): sheet["properties"] for sheet in self.listed}
-        self._take(tabs.get(title.lower(), {}))
+        self._set_properties(tabs.get(title.lower(), {}))
 
-    def beside(self, title: str) -> "Sheet":
+    def other_tab(self, title: str) -> "Sheet":
         return Sheet(self.http, self.spreadsheet, title, self.listed)
 
-    def _take(self, properties: Mapping[str, Any]) -> None:
+    def _set_properties(self, properties: Mapping[str, Any]) -> None:
         self.exists, self.id = bool(properties), properties.get("sheetId", 0)
         grid = properties.get("gridProperties", {})
         self.height, self.width, self.frozen = (grid.get(n, 0) for n in ("rowCount", "columnCount", "frozenRowCount"))
@@ -43,7 +43,7 @@ class Sheet:
             body = {"requests": [{"addSheet": {"properties": properties}}], "includeSpreadsheetInResponse": True}
             answer = self._call(":batchUpdate", "replies", json=body)
             self.listed = answer["updatedSpreadsheet"]["sheets"]
-            self._take(answer["replies"][0]["addSheet"]["properties"])
+            self._set_properties(answer["replies"][0]["addSheet"]["properties"])
         elif growth := self.growth(height, width):
             self.edit(*growth)
             self.height, self.width = max(self.height, height), max(self.width, width)
@@ -51,7 +51,7 @@ class Sheet:
     def drop(self) -> None:
         if self.exists:
             self.edit({"deleteSheet": {"sheetId": self.id}})
-            self._take({})
+            self._set_properties({})
 
     def replace_with(self, other: "Sheet") -> None:
         """Takes the other tab's values in place of its own, and drops that tab, all in one step."""
@@ -79,9 +79,10 @@ class Sheet:
         """All of them take effect, or none."""
         self._call(":batchUpdate", "spreadsheetId", json={"requests": edits})
 
-    def _call(self, path: str, proof: str, *parts: str, **options: Any) -> Any:
+    def _call(self, path: str, expected_key: str, *parts: str, **options: Any) -> Any:
         reply = self.http.request("POST" if options else "GET", "{}" + path, self.spreadsheet, *parts, **options).json()
-        _ = reply[proof]
+        # A reply of another shape fails here, and so confirms nothing.
+        _ = reply[expected_key]
         return reply
 
     def _range(self, cells: str) -> str:
@@ -98,7 +99,8 @@ class Sheet:
     def everything(self) -> list[list[Cell]]:
         """In parts that fit a reply."""
         rows: list[list[Cell]] = []
-        for top in range(0, self.height, step := 3_000_000 // (self.width or 1)):
+        step = 3_000_000 // (self.width or 1)
+        for top in range(0, self.height, step):
             if part := self.read(f"{top + 1}:{min(top + step, self.height)}"):
                 rows += [[] for _ in range(top - len(rows))] + part
         return rows

@@ -18,7 +18,9 @@ def folded(name: str) -> str:
 def key_of(sync: SyncInfo, values: Mapping[str, Any]) -> str:
     """One text for all the match fields. It is empty if any of them is."""
     parts = [key_text(values.get(name), sync.fields.get(name)) for name in sync.match]
-    return "" if not all(parts) else parts[0] if len(parts) == 1 else exact_json.dumps(parts)
+    if not all(parts):
+        return ""
+    return parts[0] if len(parts) == 1 else exact_json.dumps(parts)
 
 
 class Table:
@@ -42,7 +44,8 @@ class Table:
         places = {name: place for name in names if (place := self.place(name)) is not None}
         first, grid = 0, self.grid
         if places and (afresh or not self.whole):
-            grid = self.sheet.columns(first := min(places.values()), max(places.values()))
+            first = min(places.values())
+            grid = self.sheet.columns(first, max(places.values()))
         return [
             {name: row[at] for name, place in places.items() if (at := place - first) < len(row) and row[at] != ""}
             for row in ([], *grid[1:])
