@@ -20,7 +20,7 @@ WRITES = ("upsert", "mirror")
 Test = TypeVar("Test", bound=Callable[..., None])
 
 
-def _in(*modes: str) -> Callable[[Test], Test]:
+def _in_modes(*modes: str) -> Callable[[Test], Test]:
     def mark(test: Test) -> Test:
         vars(test)["modes"] = modes
         return test
@@ -52,37 +52,37 @@ class Conformance:
             assert not list(driver.destination.problems())
             yield Sync(rig, driver)
 
-    @_in(*WRITES, "append_only", "full_refresh")
+    @_in_modes(*WRITES, "append_only", "full_refresh")
     def test_new_rows_land_exactly(self, sync: Sync) -> None:
         sync.deliver(sync.change("insert", 1, "free"), sync.change("insert", 2, AWKWARD))
         sync.holds({1: "free", 2: AWKWARD})
 
-    @_in(*WRITES, "append_only", "full_refresh")
+    @_in_modes(*WRITES, "append_only", "full_refresh")
     def test_more_rows_than_one_batch(self, sync: Sync) -> None:
         batch = min(self.destination.limits.rows, sync.driver.destination.limits_for(1).rows, 1000)
         numbers = range(batch * 2 + 3)
         sync.deliver(*(sync.change("insert", number, f"v{number}") for number in numbers))
         sync.holds({number: f"v{number}" for number in numbers})
 
-    @_in(*WRITES, "update_only")
+    @_in_modes(*WRITES, "update_only")
     def test_a_write_finds_the_record_that_exists(self, sync: Sync) -> None:
         sync.rig.plant(key(1), "theirs")
         sync.rig.plant(key(2), "theirs")
         sync.deliver(sync.change("update" if sync.driver.sync.mode == "update_only" else "insert", 1, "ours"))
         sync.holds({1: "ours", 2: "theirs"})
 
-    @_in(*WRITES, "update_only")
+    @_in_modes(*WRITES, "update_only")
     def test_null_clears_a_field(self, sync: Sync) -> None:
         sync.rig.plant(key(1), "pro")
         sync.deliver(sync.change("update", 1, None))
         sync.holds({1: None})
 
-    @_in(*WRITES)
+    @_in_modes(*WRITES)
     def test_an_update_of_a_vanished_record_creates_it(self, sync: Sync) -> None:
         sync.deliver(sync.change("update", 1, "pro"))
         sync.holds({1: "pro"})
 
-    @_in(*WRITES)
+    @_in_modes(*WRITES)
     def test_a_rename_leaves_one_record_even_when_repeated(self, sync: Sync) -> None:
         sync.deliver(sync.change("insert", 1, "free"))
         rename = sync.change("update", 2, "pro", former=[{sync.rig.match_field: key(1)}])
@@ -90,7 +90,7 @@ class Conformance:
             sync.deliver(attempt)
             sync.holds({2: "pro"} if sync.rig.renames else {1: "free", 2: "pro"})
 
-    @_in("mirror", "delete_only", "archive")
+    @_in_modes("mirror", "delete_only", "archive")
     def test_a_delete_removes_its_record_alone_and_can_be_repeated(self, sync: Sync) -> None:
         sync.rig.plant(key(1), "free")
         sync.rig.plant(key(2), "theirs")
@@ -99,20 +99,20 @@ class Conformance:
             sync.deliver(attempt)
             sync.holds({2: "theirs"})
 
-    @_in("update_only")
+    @_in_modes("update_only")
     def test_update_only_never_creates(self, sync: Sync) -> None:
         sync.rig.plant(key(1), "free")
         changes = [sync.change("update", 1, "pro"), sync.change("update", 2, "pro")]
         assert sync.run(changes).statuses(changes) == ["succeeded", "skipped"]
         sync.holds({1: "pro"})
 
-    @_in("append_only")
+    @_in_modes("append_only")
     def test_append_keeps_what_is_there(self, sync: Sync) -> None:
         sync.deliver(sync.change("insert", 1, "first"))
         sync.deliver(sync.change("insert", 2, "second"))
         sync.holds({1: "first", 2: "second"})
 
-    @_in("full_refresh")
+    @_in_modes("full_refresh")
     def test_a_full_refresh_replaces_everything(self, sync: Sync) -> None:
         sync.rig.plant(key(9), "stale")
         sync.deliver(sync.change("insert", 1, "free"), sync.change("insert", 2, "pro"))
@@ -121,7 +121,7 @@ class Conformance:
         sync.deliver()
         sync.holds({})
 
-    @_in(*WRITES, "append_only", "full_refresh")
+    @_in_modes(*WRITES, "append_only", "full_refresh")
     def test_a_bad_row_fails_alone(self, sync: Sync) -> None:
         if sync.rig.bad_value is None:
             pytest.skip("this destination refuses no value")
@@ -133,14 +133,14 @@ class Conformance:
         assert all(delivered[changes[n]].error for n in bad)
         sync.holds({n: "free" for n in range(20) if n not in bad})
 
-    @_in(*WRITES)
+    @_in_modes(*WRITES)
     def test_a_lost_reply_makes_no_second_record(self, sync: Sync) -> None:
         if not sync.rig.lose_next_write_reply():
             pytest.skip("this destination has no reply to lose")
         sync.deliver(sync.change("insert", 1, "free"), sync.change("insert", 2, "pro"))
         sync.holds({1: "free", 2: "pro"})
 
-    @_in(*WRITES, "append_only")
+    @_in_modes(*WRITES, "append_only")
     def test_an_outage_blames_no_row(self, sync: Sync) -> None:
         if not sync.rig.go_down():
             pytest.skip("this destination cannot go down")
@@ -149,7 +149,7 @@ class Conformance:
         assert delivered.error is not None
         assert delivered.statuses([change]) in ([None], ["unanswered"]), delivered.outcomes
 
-    @_in("upsert")
+    @_in_modes("upsert")
     def test_set_if_empty_spares_a_filled_field(self, sync: Sync) -> None:
         _needs_reading(sync)
         sync.rig.plant(key(1), "theirs")
@@ -157,7 +157,7 @@ class Conformance:
         sync.deliver(*changes, shape=Shape(set_if_empty=[sync.rig.value_field]))
         sync.holds({1: "theirs", 2: "ours"})
 
-    @_in("upsert")
+    @_in_modes("upsert")
     def test_reading_gives_each_change_its_own_record(self, sync: Sync) -> None:
         _needs_reading(sync)
         field = sync.rig.value_field
@@ -171,7 +171,7 @@ class Conformance:
         assert [[record.fields[field] for record in records] for records in found] == expected
         sync.holds({1: "one", 2: "two"})
 
-    @_in("upsert")
+    @_in_modes("upsert")
     def test_a_write_after_reading_lands_on_what_was_read(self, sync: Sync) -> None:
         _needs_reading(sync)
         sync.rig.plant(key(1), "theirs")
@@ -182,7 +182,7 @@ class Conformance:
         sync.deliver(*(change._replace(found=records) for change, records in zip(changes, found, strict=True)))
         sync.holds({1: "ours", 2: "ours"})
 
-    @_in("upsert")
+    @_in_modes("upsert")
     def test_text_that_was_just_written_is_the_same_value(self, sync: Sync) -> None:
         _needs_reading(sync)
         field = sync.rig.value_field
@@ -194,7 +194,7 @@ class Conformance:
             assert destination.same_value(field, change.fields()[field], record.fields.get(field))
             assert not destination.same_value(field, "other", record.fields.get(field))
 
-    @_in("upsert")
+    @_in_modes("upsert")
     def test_every_kind_that_was_just_written_is_the_same_value(self, rig: Rig, mode: Mode) -> None:
         if (driver := rig.typed_driver()) is None:
             pytest.skip("the rig has no typed driver")
@@ -216,7 +216,7 @@ class Conformance:
                 # The first sample of each kind is not empty, and differs from the next.
                 assert not destination.same_value(name, rows[1][name], records[0].fields.get(name)), name
 
-    @_in("upsert", "mirror")
+    @_in_modes(*WRITES)
     def test_a_record_whose_match_value_was_edited_is_found_by_its_id(self, sync: Sync) -> None:
         first = sync.change("insert", 1, "free")
         record_id = sync.deliver(first)[first].destination_id
@@ -230,17 +230,19 @@ class Conformance:
         assert not sync.deliver(change)[change].not_found
         sync.holds({} if deletes else {1: "pro"})
 
-    @_in("mirror", "delete_only", "archive")
+    @_in_modes("mirror", "delete_only", "archive")
     def test_a_delete_says_whether_it_found_a_record(self, sync: Sync) -> None:
         destination, tells = sync.driver.destination, sync.rig.tells_missing
-        if not (isinstance(destination, ResourceDestination) and destination.can_read() if tells is None else tells):
+        if tells is None:
+            tells = isinstance(destination, ResourceDestination) and destination.can_read()
+        if not tells:
             pytest.skip("this destination cannot tell")
         sync.rig.plant(key(1), "free")
         changes = [sync.change("delete", 1), sync.change("delete", 2)]
         delivered = sync.deliver(*changes)
         assert [delivered[change].not_found for change in changes] == [False, True]
 
-    @_in("upsert", "append_only")
+    @_in_modes("upsert", "append_only")
     def test_a_reply_of_the_wrong_shape_stops_the_sync_and_confirms_nothing(self, sync: Sync) -> None:
         for number, (content_type, body) in enumerate(sync.rig.wrong_replies):
             if not sync.rig.answer_next_write(content_type, body):
@@ -250,14 +252,15 @@ class Conformance:
             assert delivered.error is not None, body
             assert delivered.statuses([change]) in ([None], ["unanswered"]), delivered.outcomes
 
-    @_in("upsert", "append_only")
+    @_in_modes("upsert", "append_only")
     def test_a_job_outlives_its_run_and_is_not_sent_again(self, sync: Sync) -> None:
         if (before := sync.rig.jobs_started()) is None:
             pytest.skip("this destination has no jobs")
         changes = [sync.change("insert", number, f"v{number}") for number in range(3)]
         # With records in place, no row needs a second job to create one.
-        for number in range(3) if sync.driver.sync.mode == "upsert" else ():
-            sync.rig.plant(key(number), "theirs")
+        if sync.driver.sync.mode == "upsert":
+            for number in range(3):
+                sync.rig.plant(key(number), "theirs")
         first = sync.driver.crash(changes)
         started = sync.rig.jobs_started()
         assert started != before and "succeeded" not in first.statuses(changes), first

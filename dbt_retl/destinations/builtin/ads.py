@@ -27,7 +27,7 @@ Person = dict[str, Any]
 Groups = Sequence[tuple[str, ...]]
 
 
-def dated(id: str) -> str:
+def with_start_time(id: str) -> str:
     """A job's ID with the time at which it began, for `age`."""
     return f"{id}@{time.time():.0f}"
 
@@ -79,8 +79,7 @@ class Entries:
 def in_requests(members: Iterable[Member]) -> Iterator[list[Member]]:
     """Each only once, as several rows can have the same one."""
     distinct = list({repr(member): member for member in members}.values())
-    for start in range(0, len(distinct), MEMBERS_IN_A_REQUEST):
-        yield distinct[start : start + MEMBERS_IN_A_REQUEST]
+    return kit.Limit(rows=MEMBERS_IN_A_REQUEST).chunks(distinct)
 
 
 def _identifier(fields: Mapping[str, Any], group: Sequence[str]) -> Identifier:
@@ -105,7 +104,13 @@ class AdResource(kit.Resource[S, kit.Options]):
         matches = (self.id_field, *self.sync.match)
         kinds: dict[str, Kind] = {**dict.fromkeys(matches, "text"), **self.kinds}
         return [
-            FieldInfo(name, "", kind, True, name in self.required, name in matches, name == self.id_field)
+            FieldInfo(
+                name,
+                kind=kind,
+                required=name in self.required,
+                matchable=name in matches,
+                recommended=name == self.id_field,
+            )
             for name, kind in kinds.items()
         ]
 
@@ -159,11 +164,11 @@ class Members(AdResource[S]):
             members.append(Member(now, row.fields))
         sharing = change.sharing or Sharing()
         kept = sharing.held | {_identifier(now, group) for group in groups if members}
-        removals = [
-            Member(person, {})
-            for version in map(self._as_sent, versions)
-            if (person := self._person(version, [group for group in groups if _identifier(version, group) not in kept]))
-        ]
+        removals = []
+        for version in map(self._as_sent, versions):
+            dropped = [group for group in groups if _identifier(version, group) not in kept]
+            if person := self._person(version, dropped):
+                removals.append(Member(person, {}))
         follows_removal = bool(removals or (change.sharing and change.in_doubt))
         if follows_removal:
             members += [member for fields in sharing.rows for member in self._decoded(fields).members]

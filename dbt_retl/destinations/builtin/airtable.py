@@ -13,6 +13,7 @@ from dbt_retl.destinations.comparing import as_number
 from dbt_retl.destinations.kit import Fatal, FieldInfo, Invalid, Key, Kind, Outcome, Record, Row, Values, limit
 from dbt_retl.errors import nearest
 from dbt_retl.exact_json import as_text
+from dbt_retl.validation import listed
 
 _TEXTS = ("singleLineText", "multilineText", "email", "url", "phoneNumber", "singleSelect")
 _MATCHABLE = (*_TEXTS, "number")
@@ -49,8 +50,7 @@ class _Cell(Values):
             return None
         if self.kind == "json":
             # A lookup gives one ID, and the cell takes a list.
-            items = value if isinstance(value, list) else [value]
-            return [Values(as_text=True, choices=self.choices).convert(as_text(item), "text") for item in items]
+            return [Values(choices=self.choices).convert(as_text(item), "text") for item in listed(value)]
         sent = super().convert(as_text(value) if self.kind == "text" else value, kind)
         if self.kind == "date" and sent != value:
             raise Invalid(f"{value} is not a plain date, such as 2031-03-09. Cast it to a date.")

@@ -100,8 +100,9 @@ class Uploaded(AmplitudeResource):
         for index in answer.get("silenced_events") or ():
             named[index] = rows[index].rejected("Amplitude has silenced this user or device. Ask its support why.")
         spent = {id for kind in ("users", "devices") for id in answer.get(f"exceeded_daily_quota_{kind}") or ()}
-        for row in (row for row in rows if row.key in spent or row.item.get("device_id") in spent):
-            named[row.position] = row.waiting("This user or device has used up Amplitude's daily quota.")
+        for row in rows:
+            if row.key in spent or row.item.get("device_id") in spent:
+                named[row.position] = row.waiting("This user or device has used up Amplitude's daily quota.")
         if not named:
             self.destination.judge(reply)
         # Nothing was stored, and the kit sends the other rows again.

@@ -68,9 +68,13 @@ class _Base(kit.Resource[CustomerIoSettings, CustomerIoOptions]):
     def _post(self, rows: list[Row], path: str, body: Any) -> dict[Row, Outcome]:
         """The rows that were refused. The others are only queued."""
         reply = self.http.post(path, json=body)
-        errors = reply.json()["errors"] if reply.status == 207 or (reply.body and reply.json() != {}) else []
-        named = ((rows[error.pop("batch_index")], error) for error in errors)
-        return {row: row.rejected(error) for row, error in named}
+        if reply.status != 207 and (not reply.body or reply.json() == {}):
+            return {}
+        refused = {}
+        for error in reply.json()["errors"]:
+            row = rows[error.pop("batch_index")]
+            refused[row] = row.rejected(error)
+        return refused
 
 
 class _Confirmed(_Base, people.Queued[CustomerIoSettings, CustomerIoOptions]):
@@ -109,7 +113,7 @@ class People(_Confirmed):
                 yield f"the name '{name}' is over 150 bytes. Shorten it."
 
     @cached_property
-    def _others(self) -> list[str]:
+    def _other_identifiers(self) -> list[str]:
         mapped = self.sync.fields.keys() - set(self.sync.match)
         return list(self._identifying([name for name in _IDENTIFIERS if name in mapped]))
 
@@ -120,7 +124,7 @@ class People(_Confirmed):
 
     def needs_lookup(self, row: Row) -> bool:
         # An identifier changes only where the person is addressed by `cio_id`.
-        return super().needs_lookup(row) or any(name in row.fields for name in self._others)
+        return super().needs_lookup(row) or any(name in row.fields for name in self._other_identifiers)
 
     @_reading
     def find(self, values: list[Any], key: str, fields: Sequence[str]) -> Iterator[Record]:
@@ -134,7 +138,7 @@ class People(_Confirmed):
 
     @_batch
     def upsert(self, rows: list[Row]) -> Iterator[Outcome | Job]:
-        clashes = people.clashes(self, rows, self._others)
+        clashes = people.clashes(self, rows, self._other_identifiers)
         yield from clashes.values()
         rows = [row for row in rows if row not in clashes]
         batch = [self._action(row, "identify", attributes=row.fields) for row in rows]

@@ -23,9 +23,9 @@ _CLICKS = ("gclid", "gbraid", "wbraid")
 _GRANTED, _DENIED = "CONSENT_GRANTED", "CONSENT_DENIED"
 _ANSWERS = {"true": _GRANTED, "granted": _GRANTED, "false": _DENIED, "denied": _DENIED, "unspecified": ""}
 _ROW = re.compile(r"\b(?:events|audience_members)\[(\d+)\]")
-_PASSING = ("INTERNAL_ERROR", "TOO_RECENT_CLICK", "TOO_RECENT_CALL", "DESTINATION_TOO_RECENTLY_CREATED")
+_TRANSIENT = ("INTERNAL_ERROR", "TOO_RECENT_CLICK", "TOO_RECENT_CALL", "DESTINATION_TOO_RECENTLY_CREATED")
 _ACCOUNT_FAULTS = ("NO_CONSENT", "DESTINATION_ACCOUNT_ENHANCED_CONVERSIONS_TERMS_NOT_SIGNED")
-_COUNTED = "DUPLICATE_TRANSACTION_ID"
+_ALREADY_COUNTED = "DUPLICATE_TRANSACTION_ID"
 _TIME = "%Y-%m-%dT%H:%M:%S.%fZ"
 _LONGEST_MEMBERSHIP = 540 * DAY
 
@@ -49,9 +49,11 @@ class GoogleAdsSettings(GoogleSettings):
 
 class _Consent(Values):
     def convert(self, value: Any, kind: Kind) -> str | None:
-        if value is not None and (word := str(value).lower().removeprefix("consent_")) not in _ANSWERS:
+        if value is None:
+            return None
+        if (word := str(value).lower().removeprefix("consent_")) not in _ANSWERS:
             raise Invalid("it is not true, false, granted, denied or unspecified. Map it to one.")
-        return None if value is None else _ANSWERS[word]
+        return _ANSWERS[word]
 
 
 class _Trimmed(Values):
@@ -114,7 +116,7 @@ class _Upload(ads.AdResource[GoogleAdsSettings]):
             if not (other := self._post(path, further)).ok:
                 raise kit.BatchRefused(other.summary())
             ids.append(other.json()["requestId"])
-        job = Job(ads.dated(" ".join(ids)), wait=False, positions=True)
+        job = Job(ads.with_start_time(" ".join(ids)), wait=False, positions=True)
         for index, warning in _by_row(reply.json().get("fieldWarnings", ())).items():
             yield rows[index].rejected(f"Google took the row without {warning}", in_doubt=True)
         yield job
@@ -138,30 +140,30 @@ class _Upload(ads.AdResource[GoogleAdsSettings]):
 
     def results(self, job: Job, status: Any, rows: list[Row]) -> Iterator[Outcome]:
         status = status[0]
-        placed: dict[int, list[str]] = defaultdict(list)
-        unplaced: list[str] = []
+        by_position: dict[int, list[str]] = defaultdict(list)
+        of_unnamed_rows: list[str] = []
         warnings = status.get("warningInfo", {}).get("warningCounts", ())
         counts = (*status.get("errorInfo", {}).get("errorCounts", ()), *warnings)
         for count in counts:
-            reason, indices = re.sub(r"^PROCESSING_[A-Z]+_REASON_", "", count["reason"]), count.get("recordIndices", ())
+            reason = re.sub(r"^PROCESSING_[A-Z]+_REASON_", "", count["reason"])
+            indices = count.get("recordIndices", ())
             for index in indices:
-                placed[index].append(reason)
+                by_position[index].append(reason)
             if int(count["recordCount"]) > len(indices):
-                unplaced.append(reason)
-        if (
-            not unplaced
-            and status["requestStatus"] != "SUCCESS"
-            and (status["requestStatus"] == "FAILED" or not counts)
-        ):
-            unplaced.append("no reason given")
+                of_unnamed_rows.append(reason)
+        state = status["requestStatus"]
+        if not of_unnamed_rows and (state == "FAILED" or (state != "SUCCESS" and not counts)):
+            of_unnamed_rows.append("no reason given")
         # A row with a warning has landed in part.
         warned = {index for count in warnings for index in count.get("recordIndices", ())}
         done = []
         for row in rows:
-            if reasons := [reason for reason in placed.get(row.position, unplaced) if reason != _COUNTED]:
-                unsure = row.position not in placed
+            if reasons := [
+                reason for reason in by_position.get(row.position, of_unnamed_rows) if reason != _ALREADY_COUNTED
+            ]:
+                unsure = row.position not in by_position
                 which = "some rows of its request, and does not say which" if unsure else "the row"
-                fail = row.waiting if set(reasons) <= {*_PASSING, *_ACCOUNT_FAULTS} else row.rejected
+                fail = row.waiting if set(reasons) <= {*_TRANSIENT, *_ACCOUNT_FAULTS} else row.rejected
                 error = f"Google dropped all or a part of {which}: {', '.join(reasons)}."
                 yield fail(error, in_doubt=unsure or row.position in warned)
             else:

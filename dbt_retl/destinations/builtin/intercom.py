@@ -37,15 +37,17 @@ class IntercomOptions(kit.Options):
     """Sends `unsubscribed_from_emails` when it is false too, which resubscribes people who opted out."""
 
 
+def _values(attribute: Mapping[str, Any]) -> Values:
+    if options := attribute.get("options"):
+        return Values(kind="text", choices=tuple(options))
+    return TYPES.get(attribute["data_type"], TEXT)
+
+
 class IntercomResource(LinkedResource[IntercomSettings, IntercomOptions]):
     def custom_fields(self) -> dict[str, Values]:
-        return {
-            each["name"]: Values(kind="text", choices=tuple(each["options"]))
-            if each.get("options")
-            else TYPES.get(each["data_type"], TEXT)
-            for each in self.http.get("data_attributes", params={"model": self.noun}).json()["data"]
-            if each["custom"] and each["api_writable"] and not each["archived"]
-        }
+        attributes = self.http.get("data_attributes", params={"model": self.noun}).json()["data"]
+        writable = [each for each in attributes if each["custom"] and each["api_writable"] and not each["archived"]]
+        return {each["name"]: _values(each) for each in writable}
 
     def _body(self, row: Row) -> dict[str, Any]:
         body = self.nested(row.fields, "custom_attributes")
@@ -66,7 +68,7 @@ class Contacts(IntercomResource):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._unlisted: dict[str, str] = {}
+        self._unindexed: dict[str, str] = {}
         """The IDs, by match value, of contacts that exist and that the search does not show yet."""
 
     def values_for(self, field: str) -> Values:
@@ -78,7 +80,7 @@ class Contacts(IntercomResource):
     def find(self, values: list[Any], key: str, fields: Sequence[str]) -> Iterator[Record]:
         # How many values IN takes is not documented. Two levels of 15 filters are.
         filters = [{"field": key, "operator": "=", "value": self.identity(self.key(key), each)} for each in values]
-        groups = [{"operator": "OR", "value": filters[start : start + 15]} for start in range(0, len(filters), 15)]
+        groups = [{"operator": "OR", "value": some} for some in kit.Limit(rows=15).chunks(filters)]
         search = {"query": {"operator": "OR", "value": groups}, "pagination": {"per_page": 150}}
         for contact in self.http.pages(
             "contacts/search", method="POST", json=search, items="data",
@@ -86,7 +88,7 @@ class Contacts(IntercomResource):
         ):  # fmt: skip
             if contact["role"] == self.role:
                 yield self._record(contact, fields)
-        yield from self.get([self._unlisted[value] for value in values if value in self._unlisted], fields)
+        yield from self.get([self._unindexed[value] for value in values if value in self._unindexed], fields)
 
     def get(self, ids: list[str], fields: Sequence[str]) -> Iterator[Record]:
         for id in ids:
@@ -107,19 +109,19 @@ class Contacts(IntercomResource):
         # The search lags by minutes, and these rows make no create that would run into their contact.
         if row.record or not (row.change.op == "delete" or row.change.must_exist):
             return None
-        if self.sync.match == ("external_id",) and row.key not in self._unlisted:
+        if self.sync.match == ("external_id",) and row.key not in self._unindexed:
             reply = self.http.get("contacts/find_by_external_id/{}", row.key, accept=_GONE)
             if reply.ok:
-                return self._start_afresh(row, reply.json()["id"])
+                return self._send_again(row, reply.json()["id"])
         # An archived contact is hidden, and still holds the person's data.
         id = row.change.record_id if row.change.op == "delete" and self.options.delete_permanently else None
         if id and self.http.get("contacts/{}", id, accept=_GONE).status == 404 and self._unarchive(id):
             return self._remove(row, id)
         return None
 
-    def _start_afresh(self, row: Row, id: str) -> Outcome:
+    def _send_again(self, row: Row, id: str) -> Outcome:
         """So that `set_if_empty` sees what the contact holds."""
-        self._unlisted[row.key] = id
+        self._unindexed[row.key] = id
         return row.again(f"The contact {id} exists, and the search does not show it yet.")
 
     def _unarchive(self, id: str) -> bool:
@@ -130,7 +132,7 @@ class Contacts(IntercomResource):
         (row,) = rows
         reply = self.http.post("contacts", json={"role": self.role, **self._body(row)}, accept=_REFUSED)
         holder = re.search(r"id=(\w+)", reply.text) if reply.status == 409 else None
-        if not holder or self._unlisted.get(row.key) == holder[1]:
+        if not holder or self._unindexed.get(row.key) == holder[1]:
             return self._settle(row, reply)
         archived = "An archived contact" in reply.text
         if archived and not self._unarchive(holder[1]):
@@ -141,7 +143,7 @@ class Contacts(IntercomResource):
             if archived:
                 self.http.post("contacts/{}/archive", holder[1])
             return row.rejected(f"The contact {holder[1]} is not this row's, and is in the way: {reply.summary()}")
-        return self._start_afresh(row, holder[1])
+        return self._send_again(row, holder[1])
 
     @limit(rows=1)
     def update(self, rows: list[Row]) -> Outcome:
@@ -197,7 +199,8 @@ class Companies(IntercomResource):
     searchable = ("company_id",)
     field_values = {
         **dict.fromkeys(("company_id", "name", "plan", "website", "industry"), TEXT),
-        **{"size": Values(kind="integer", max_integer=2**31 - 1), "remote_created_at": TIME},
+        "size": Values(kind="integer", max_integer=2**31 - 1),
+        "remote_created_at": TIME,
         "monthly_spend": Values(kind="integer", max_integer=2**31 - 1, null=0),
     }
 

@@ -104,22 +104,28 @@ class _Base(kit.Resource[IterableSettings, IterableOptions]):
                 kit.judge_status(reply)
                 raise Fatal(f"{reply.summary()}. A user could not be read: check the address in retl.yml.")
 
+    def _field_and_value(self, field: str, value: Any) -> tuple[str, str]:
+        return field, self.identity(self.key(field), value)
+
+    def _reasons(self, answer: dict[str, Any]) -> dict[tuple[str, str], str]:
+        """For each value that the reply lists as failed, the name of its list, such as `invalidEmails`."""
+        lists = {**(answer.get("failedUpdates") or {}), "disallowedEventNames": answer.get("disallowedEventNames")}
+        reasons: dict[tuple[str, str], str] = {}
+        for reason, values in lists.items():
+            field = "email" if "Emails" in reason else "userId" if "UserIds" in reason else "event_name"
+            reasons |= {self._field_and_value(field, value): reason for value in values or ()}
+        return reasons
+
     def _bulk(self, rows: list[Row], path: str, body: Any) -> Iterator[Outcome]:
         """The reply counts the failures and names their identifiers, but not their rows."""
         answer = self.http.post(path, json=body).json()
         failed = max(len(rows) - answer["successCount"], answer.get("failCount") or 0)
-        lists = answer.get("failedUpdates") or {}
-        reasons = {
-            (name, self.identity(self.key(name), value)): reason
-            for reason, values in {**lists, "disallowedEventNames": answer.get("disallowedEventNames")}.items()
-            for name in ["email" if "Emails" in reason else "userId" if "UserIds" in reason else "event_name"]
-            for value in values or ()
-        }
+        reasons = self._reasons(answer)
         named = {
             row: reason
             for row in (rows if reasons else ())
             for name in row.fields.keys() & {"email", "userId", "event_name"}
-            if (reason := reasons.get((name, self.identity(self.key(name), row.fields[name]))))
+            if (reason := reasons.get(self._field_and_value(name, row.fields[name])))
         }
         # A conflict may be listed under the other user's identifier, who can be in this request too.
         if len(named) != failed or any(reason.startswith("conflict") for reason in reasons.values()):
@@ -187,7 +193,8 @@ class Users(_Base, people.Queued[IterableSettings, IterableOptions]):
                 queued.append(row)
             else:
                 yield row.rejected(reply.summary())
-        yield from (Job(row.change_id, pause=_SETTLING) for row in queued[:1])
+        if queued:
+            yield Job(queued[0].change_id, pause=_SETTLING)
 
     @limit(rows=1000, rate="90/s")
     def delete(self, rows: list[Row]) -> Iterator[Outcome | Job]:

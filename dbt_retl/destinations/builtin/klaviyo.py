@@ -120,13 +120,15 @@ class Profiles(_Base):
                 meta["patch_properties"]["unset"].append(name)
         return profile
 
-    def _harm(self, row: Row, record: Record) -> str | None:
+    def _consent_risk(self, row: Row, record: Record) -> str | None:
         """Consent belongs to an address or a number, and not to its profile."""
         opted_out = record.fields["subscriptions.email"] == "UNSUBSCRIBED"
         changes_email = people.differs(row, record, "email") or "email" in self._cleared(row)
         if opted_out and changes_email and not self.options.resubscribe:
             return "email: the profile opted out at its present address. Keep that, or set `options.resubscribe: true`."
-        for name in () if row.change.clears else self._cleared(row):
+        if row.change.clears:
+            return None
+        for name in self._cleared(row):
             if record.fields.get(f"subscriptions.{name}") == "SUBSCRIBED":
                 return f"{name}: a null would end the profile's subscription. Give it a value, or do not map the field."
         return None
@@ -134,7 +136,9 @@ class Profiles(_Base):
     @limit(rows=10_000, bytes=5_000_000, rate="140/min")
     def upsert(self, rows: list[Row]) -> Iterator[Outcome | Job]:
         refused = people.clashes(self, rows, [name for name in _IDENTIFIERS if name not in self.sync.match])
-        refused |= {row: row.rejected(harm) for row in rows if row.record and (harm := self._harm(row, row.record))}
+        for row in rows:
+            if row.record and (risk := self._consent_risk(row, row.record)):
+                refused[row] = row.rejected(risk)
         yield from refused.values()
         # An import ignores nulls, and makes a second profile for a new identifier.
         alone = {row: None for row in rows if row not in refused and (row.old_key is not None or self._cleared(row))}
@@ -174,11 +178,8 @@ class Profiles(_Base):
         if not job.wait:
             yield kit.all_succeeded(rows)
             return
-        key, errors, path = self.destination.key, {}, "profile-bulk-import-jobs/{}/import-errors?page[size]=100"
-        for each in self.http.pages(path, job.id, items="data", next="links.next") if status["failed_count"] else ():
-            payload = each["attributes"].get("original_payload") or {}
-            if value := payload.get("attributes", payload).get(key.name):
-                errors[self.identity(key, value)] = each["attributes"]["detail"]
+        key = self.destination.key
+        errors = self._import_errors(job, key) if status["failed_count"] else {}
         failed = {row: error for row in rows if (error := errors.get(self.identity(key, row.key)))}
         yield from (row.rejected(error) for row, error in failed.items())
         # An import can drop a value and report no error. Places may be respelled, so for them its word is taken.
@@ -187,6 +188,15 @@ class Profiles(_Base):
         absent = f"The import {job.id} has ended, but the profile is not there."
         look = partial(people.read_back, self, unseen=lambda row: row.waiting(absent, in_doubt=True), trusted=trusted)
         yield from people.watch(self, [row for row in rows if row not in failed], look, (0, 5, 15)).values()
+
+    def _import_errors(self, job: Job, key: Key) -> dict[str, str]:
+        """By match value."""
+        path, errors = "profile-bulk-import-jobs/{}/import-errors?page[size]=100", {}
+        for each in self.http.pages(path, job.id, items="data", next="links.next"):
+            payload = each["attributes"].get("original_payload") or {}
+            if value := payload.get("attributes", payload).get(key.name):
+                errors[self.identity(key, value)] = each["attributes"]["detail"]
+        return errors
 
 
 class Members(people.Membership[KlaviyoSettings, KlaviyoOptions], _Base):
@@ -247,7 +257,7 @@ class Events(_Base):
         yield from self._repeat([row for row in rows if row.change.in_doubt])
         if rows := [row for row in rows if not row.change.in_doubt]:
             items = [
-                _data("event-bulk-create", profile=self._whose(row), events={"data": [self._event(row)]})["data"]
+                _data("event-bulk-create", profile=self._profile_of(row), events={"data": [self._event(row)]})["data"]
                 for row in rows
             ]
             body = _data("event-bulk-create-job", **{"events-bulk-create": {"data": items}})
@@ -257,11 +267,11 @@ class Events(_Base):
     @limit(rows=1, rate="3000/min")
     def _repeat(self, rows: list[Row]) -> list[Outcome]:
         (row,) = rows
-        body = {"data": self._event(row, profile=self._whose(row))}
+        body = {"data": self._event(row, profile=self._profile_of(row))}
         reply = self.http.post("events", json=body, accept=[400], expect=202)
         return [row.succeeded() if reply.ok else row.rejected(reply.json()["errors"])]
 
-    def _whose(self, row: Row) -> Any:
+    def _profile_of(self, row: Row) -> Any:
         return _data("profile", **{self.sync.match[0]: row.key})
 
     def _event(self, row: Row, **event: Any) -> Any:

@@ -30,7 +30,9 @@ _GROUPS = (
     ("first_name", "last_name", "postal_code"),
     ("first_name", "last_name", "city", "state"),
 )
-_CLEAR_IDS = ("external_id", "fbc", "fbp", "lead_id", "madid", "client_ip_address", "client_user_agent")
+_OWN_IDS = ("external_id", "fbc", "fbp", "lead_id", "madid")
+_BROWSER = ("client_ip_address", "client_user_agent")
+_UNHASHED = (*_OWN_IDS, *_BROWSER)
 _EVENT = ("event_id", "event_name", "event_time", "action_source", "event_source_url", "opt_out", "app_data")
 _SOURCES = ("website", "app", "email", "phone_call", "chat", "physical_store", "system_generated", "other")
 _NEEDS = {"website": ("event_source_url", "client_user_agent"), "app": ("app_data",)}
@@ -81,7 +83,7 @@ class Audience(ads.Members[MetaAdsSettings]):
     field_values = _VALUES
 
     def describe(self) -> Sequence[kit.FieldInfo]:
-        reply = self.http.get("{}", self.params["id"], params=self.destination.proof(fields="subtype"))
+        reply = self.http.get("{}", self.params["id"], params=self.destination.with_proof(fields="subtype"))
         if reply.json()["subtype"] != "CUSTOM":
             raise Fatal(f"{self.object} is not a customer list. Make a custom audience of that kind, and use its ID.")
         return super().describe()
@@ -90,7 +92,7 @@ class Audience(ads.Members[MetaAdsSettings]):
         self._send(member for row in rows for member in row.item.members)
         yield all_succeeded(row for row in rows if not row.item.follows_removal)
         if any(row.item.follows_removal for row in rows):
-            yield Job(ads.dated(uuid.uuid4().hex), wait=False)
+            yield Job(ads.with_start_time(uuid.uuid4().hex), wait=False)
 
     def remove(self, rows: list[Row]) -> Iterator[Outcome | Job]:
         try:
@@ -121,14 +123,15 @@ class Audience(ads.Members[MetaAdsSettings]):
 
     def _request(self, members: list[Member], removes: bool) -> None:
         names = [name for name in _COLUMNS if any(name in member.person for member in members)]
-        schema, data = [_COLUMNS[name] for name in names], [[m.person.get(n, "") for n in names] for m in members]
+        schema = [_COLUMNS[name] for name in names]
+        data = [[member.person.get(name, "") for name in names] for member in members]
         if any(member.fields.get("limited_data_use") for member in members):
             schema.append("DATA_PROCESSING_OPTIONS")
             for member, cells in zip(members, data, strict=True):
                 cells.append(["LDU"] if member.fields.get("limited_data_use") else [])
         # With no session, the counts in the reply are of this request alone.
         payload = exact_json.dumps({"schema": schema, "is_raw": True, "data": data})
-        form = self.destination.proof(payload=payload, method="DELETE" if removes else None)
+        form = self.destination.with_proof(payload=payload, method="DELETE" if removes else None)
         reply = self.http.post("{}/users", self.params["id"], data=form).json()
         if reply["num_invalid_entries"]:
             self.context.wrote()
@@ -139,16 +142,16 @@ class Audience(ads.Members[MetaAdsSettings]):
 
 class Conversions(ads.AdResource[MetaAdsSettings]):
     kinds = {
-        **dict.fromkeys((*_EVENT, *_USER_DATA, *_CLEAR_IDS, "currency"), "text"),
+        **dict.fromkeys((*_EVENT, *_USER_DATA, *_UNHASHED, "currency"), "text"),
         "event_time": "instant", "value": "number", "custom_data": "json", "app_data": "json",
         "opt_out": "boolean", "limited_data_use": "boolean",
     }  # fmt: skip
     id_field = "event_id"
     required = ("event_id", "event_name", "event_time", "action_source", "limited_data_use")
-    any_of = (*_GROUPS, *_CLEAR_IDS[:-2], _CLEAR_IDS[-2:])
+    any_of = (*_GROUPS, *_OWN_IDS, _BROWSER)
     field_values = {
         **_VALUES,
-        **dict.fromkeys(("event_id", "event_name", *_CLEAR_IDS), Values(as_text=True)),
+        **dict.fromkeys(("event_id", "event_name", *_UNHASHED), Values(as_text=True)),
         "currency": ads.IsoCode(length=3),
         "event_time": Values(kind="instant", instant="seconds"),
         "action_source": Values(choices=_SOURCES),
@@ -168,12 +171,14 @@ class Conversions(ads.AdResource[MetaAdsSettings]):
             raise Invalid("custom_data: it is not an object. Map it with `object`, or from a JSON column.")
         custom = custom | {name: code.lower() for name, code in present(fields, ("currency",)).items()}
         custom |= present(fields, ("value",))
-        priced = fields["event_name"] == "Purchase" or "value" in custom
-        for name in (*_NEEDS.get(source, ()), *(("value", "currency") if priced else ())):
-            if not present(custom if name in ("value", "currency") else fields, (name,)):
+        needed = {name: fields.get(name) for name in _NEEDS.get(source, ())}
+        if fields["event_name"] == "Purchase" or "value" in custom:
+            needed |= {name: custom.get(name) for name in ("value", "currency")}
+        for name, value in needed.items():
+            if value in (None, ""):
                 raise Invalid(f"{name}: Meta requires it for this event. Give it a value.")
         user = {_USER_DATA[name]: [value] for name, value in present(fields, _USER_DATA).items()}
-        row.item = {**present(fields, _EVENT), "user_data": user | present(fields, _CLEAR_IDS), "custom_data": custom}
+        row.item = {**present(fields, _EVENT), "user_data": user | present(fields, _UNHASHED), "custom_data": custom}
         if fields["limited_data_use"]:
             # Zeros leave it to Meta to tell which state's law applies.
             place = {"data_processing_options_country": 0, "data_processing_options_state": 0}
@@ -182,7 +187,7 @@ class Conversions(ads.AdResource[MetaAdsSettings]):
     @kit.limit(rows=1000)
     def append(self, rows: list[Row]) -> Outcome:
         try:
-            body = self.destination.proof(data=[row.item for row in rows])
+            body = self.destination.with_proof(data=[row.item for row in rows])
             received = self.http.post("{}/events", self.params["id"], json=body).json()["events_received"]
         except kit.BatchRefused:
             # The valid events are stored all the same. Meta knows them by their IDs when they come again.
@@ -207,7 +212,7 @@ class MetaAds(ads.AdPlatform[MetaAdsSettings]):
     def auth(self) -> kit.Auth:
         return kit.bearer(self.settings.access_token)
 
-    def proof(self, **parameters: Any) -> dict[str, Any]:
+    def with_proof(self, **parameters: Any) -> dict[str, Any]:
         """A request's parameters, with the proof of the app's secret."""
         if secret := self.settings.app_secret:
             proof = hmac.new(plain(secret).encode(), plain(self.settings.access_token).encode(), "sha256").hexdigest()
@@ -217,7 +222,7 @@ class MetaAds(ads.AdPlatform[MetaAdsSettings]):
 
     def account(self) -> str:
         """An ID is unique in all of Meta, so the `object` says whose it is. The request only tries the token."""
-        self.http.get("me", params=self.proof(fields="id")).json()["id"]
+        self.http.get("me", params=self.with_proof(fields="id")).json()["id"]
         return "meta"
 
     def judge(self, reply: Reply) -> None:

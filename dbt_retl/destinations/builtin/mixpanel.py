@@ -137,7 +137,8 @@ class Profiles(MixpanelResource):
         operation = {"$delete": "", **({} if self.params else {"$ignore_alias": True})}
         yield from self._send([(row, operation) for row in rows])
         for row in rows:
-            yield row.missing() if row.change.found is not None and not row.change.found else row.succeeded()
+            was_read = row.change.found is not None
+            yield row.missing() if was_read and not row.change.found else row.succeeded()
 
     def _address(self, row: Row) -> dict[str, Any]:
         # By default an update moves the person's last-seen time to now, and their location to ours.

@@ -9,7 +9,6 @@ import re
 import time
 import uuid
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any, Literal, Self
 
 from pydantic import model_validator
@@ -60,22 +59,24 @@ def _text(name: str, value: Any, longest: int = 4096) -> str:
     """mParticle documents values as strings, and a string keeps every digit."""
     if isinstance(value, dict | list):
         raise Invalid(f"{name} is nested, which mParticle does not take. Flatten it or cast it to text.")
-    if (length := len((text := exact_json.as_text(value)).encode("utf-16-le")) // 2) > longest:
+    text = exact_json.as_text(value)
+    if (length := len(text.encode("utf-16-le")) // 2) > longest:
         raise Invalid(f"{name} holds text of {length:,} characters; mParticle takes {longest:,}. Shorten it.")
     return text
 
 
 class Batches(kit.Resource[MParticleSettings, kit.Options]):
     # Only the Identity API can change an identity, and it takes a platform's key, not a feed's.
-    keys = tuple(kit.Key(name, name in ("email", *GUID_IDS), on_change="invalid") for name in IDENTIFIERS)
+    keys = tuple(
+        kit.Key(name, case_insensitive=name in ("email", *GUID_IDS), on_change="invalid") for name in IDENTIFIERS
+    )
     values = kit.Values(kind="text", max_items=1000)
     own_fields: tuple[str, ...] = ()
 
     def describe(self) -> list[FieldInfo]:
         ids = [FieldInfo(name, matchable=True, recommended=name == "customer_id") for name in IDENTIFIERS]
-        return ids + [
-            FieldInfo(n, required=n in self.required) for n in self.own_fields or map("${}".format, _RESERVED)
-        ]
+        names = self.own_fields or [f"${name}" for name in _RESERVED]
+        return ids + [FieldInfo(name, required=name in self.required) for name in names]
 
     def problems(self) -> Iterator[str]:
         ids = (*self.sync.match, *self.sync.identifiers)
@@ -84,7 +85,9 @@ class Batches(kit.Resource[MParticleSettings, kit.Options]):
             yield "mParticle needs a `match` or `identifiers` to find the user. Add one, such as customer_id."
         if len(names) > 100:
             yield f"{len(names)} attributes are mapped; mParticle takes 100. Map fewer."
-        yield from (f"the name '{name[:40]}...' is over 256 characters. Shorten it." for name in names if name[256:])
+        for name in names:
+            if len(name) > 256:
+                yield f"the name '{name[:40]}...' is over 256 characters. Shorten it."
 
     def limits_for(self, changes: int) -> kit.Limits:
         return MParticle.limits
@@ -131,7 +134,8 @@ class UserAttributes(Batches):
         deleted = [name for name in row.attributes if name not in values]
         row.item = self._batch(row, user_attributes=values, deleted_user_attributes=deleted)
         # Clearing changes no identity.
-        row.former = () if row.change.clears else row.former
+        if row.change.clears:
+            row.former = ()
 
     @kit.limit(bytes=255_000)
     def upsert(self, rows: list[Row]) -> Outcome:
@@ -145,9 +149,9 @@ class Events(Batches):
     required = ("event_name",)
     own_fields = _EVENT_KEYS
 
-    @cached_property
-    def _names(self) -> set[str]:
-        return set()
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._event_names: set[str] = set()
 
     def prepare(self, row: Row) -> None:
         fields = row.attributes
@@ -167,9 +171,9 @@ class Events(Batches):
             if type(moment) is not int or (str(given) == str(moment) and not 10**11 <= moment < 10**14):
                 raise Invalid("timestamp must be a date, a timestamp or epoch milliseconds. Fill or cast it.")
         row.item = self._batch(row, events=[{"event_type": "custom_event", "data": data}])
-        if name not in self._names and len(self._names) >= 1000:
+        if name not in self._event_names and len(self._event_names) >= 1000:
             raise Invalid("event_name: mParticle drops events past 1,000 distinct names. Move what varies to a field.")
-        self._names.add(name)
+        self._event_names.add(name)
 
     @kit.limit(bytes=255_000)
     def append(self, rows: list[Row]) -> Iterator[Outcome]:
@@ -202,4 +206,4 @@ class MParticle(kit.ResourceDestination[MParticleSettings, kit.Options]):
 
     def account(self) -> str:
         # The API does not name a key's workspace, so only the secret can change unnoticed.
-        return f"{self.settings.environment} {self.settings.api_key.get_secret_value().strip()}"
+        return f"{self.settings.environment} {kit.plain(self.settings.api_key)}"

@@ -9,7 +9,7 @@ from dbt_retl.destinations.builtin.mailchimp.base import MailchimpOptions, Mailc
 from dbt_retl.destinations.builtin.mailchimp.events import Events
 from dbt_retl.destinations.builtin.mailchimp.members import Members
 from dbt_retl.destinations.builtin.mailchimp.tags import Tags
-from dbt_retl.destinations.kit import Auth, Fatal, Limits, Reply, ResourceDestination, Throttled, basic
+from dbt_retl.destinations.kit import Auth, Fatal, Limits, Reply, ResourceDestination, Throttled, basic, plain
 
 
 class Mailchimp(ResourceDestination[MailchimpSettings, MailchimpOptions]):
@@ -21,7 +21,7 @@ class Mailchimp(ResourceDestination[MailchimpSettings, MailchimpOptions]):
     def base_url(self) -> str:
         if self.settings.base_url:
             return f"{self.address()}/3.0"
-        if found := re.fullmatch(r".+-([a-z]+\d+)", self.settings.api_key.get_secret_value().strip()):
+        if found := re.fullmatch(r".+-([a-z]+\d+)", plain(self.settings.api_key)):
             return f"https://{found[1]}.api.mailchimp.com/3.0"
         raise Fatal("`api_key` in retl.yml does not end in a data center, such as -us6. Copy the whole key.")
 

@@ -55,14 +55,15 @@ class Members(Base):
         """Keeps in `row.item` the status that the write is to force, if any."""
         if row.change.op == "delete" or (row.change.must_exist and not row.record):
             return None
-        has, wants = row.record.fields["status"] if row.record else None, row.fields.get("status")
+        has = row.record.fields["status"] if row.record else None
+        wants = row.fields.get("status")
         risk = None
         # With no record, the member may have been archived under another address.
         others = () if row.record else (*map(email_hash, row.former), row.change.record_id)
         if has == "archived" or not self._archived.isdisjoint((email_hash(row.key), *others)):
             # Mailchimp does not tell which status an archived member had.
             risk = "The member is archived, and may have unsubscribed before that."
-            row.item = None if has not in (None, "archived") else wants or self.options.status_if_new
+            row.item = (wants or self.options.status_if_new) if has in (None, "archived") else None
         if has and wants not in (None, has):
             row.item = wants
             opted_out = has in ("unsubscribed", "cleaned") and wants not in ("unsubscribed", "cleaned")
@@ -85,7 +86,10 @@ class Members(Base):
         for _, _, member in self._read({id: id for id in ids}, fields=wanted):
             archived = member["status"] == "archived"
             names = (email_hash(member["email_address"]), member["contact_id"])
-            (self._archived.update if archived else self._archived.difference_update)(names)
+            if archived:
+                self._archived.update(names)
+            else:
+                self._archived.difference_update(names)
             # An erasure has to reach an archived member too.
             if not archived or self.options.delete_permanently:
                 yield Record(member["contact_id"], _flat(member))

@@ -48,7 +48,7 @@ class Leads(Base):
         return Key(name, case_insensitive=True, unique=False, on_change="new_record" if name == "id" else "rename")
 
     def begin(self) -> None:
-        for name in self.sync.fields.keys() & self._fields.keys() - set(self.sync.match):
+        for name in (self.sync.fields.keys() & self._fields.keys()) - set(self.sync.match):
             if self._fields[name]["rest"].get("readOnly"):
                 raise Fatal(f"The lead field '{name}' is read-only. Remove it from `fields`.")
 
@@ -63,7 +63,8 @@ class Leads(Base):
     def review(self, row: Row) -> Outcome | None:
         if row.change.op == "delete" or self.options.resubscribe:
             return None
-        lead, remedy = row.record.fields if row.record else {}, "Correct the model, or set `options.resubscribe: true`."
+        lead = row.record.fields if row.record else {}
+        remedy = "Correct the model, or set `options.resubscribe: true`."
         for name in _OPT_OUTS:
             if row.fields.get(name) is False:
                 if lead.get(name):
@@ -71,7 +72,8 @@ class Leads(Base):
                 # Even on a new lead, false would resubscribe all who have or had this address.
                 del row.fields[name]
         # The opt-out belongs to the address, so clearing it now and setting another later would lose it too.
-        had, email = lead.get("email") or "", row.fields.get("email", lead.get("email")) or ""
+        had = lead.get("email") or ""
+        email = row.fields.get("email", had) or ""
         if lead.get("unsubscribed") and email.strip().lower() != had.lower() and not row.change.clears:
             return row.rejected(f"email: the lead has unsubscribed, and changing it can resubscribe them. {remedy}")
         return None

@@ -75,7 +75,7 @@ class ZendeskResource(LinkedResource[ZendeskSettings, ZendeskOptions]):
         fields = row.fields
         if row.change.clears and not fields.get("name"):
             fields.pop("name", None)
-        if not fields.get("name", "unmapped"):
+        if "name" in fields and not fields["name"]:
             raise Invalid("name: Zendesk requires one. Give the row a name, or set `skip_nulls`.")
         if self.sync.match == ("external_id",) and "," in row.key:
             raise Invalid("external_id: Zendesk cannot look up an ID that holds a comma. Replace it in the model.")
@@ -109,7 +109,8 @@ class ZendeskResource(LinkedResource[ZendeskSettings, ZendeskOptions]):
         body = self.nested(row.fields, f"{self.noun}_fields")
         for name in LISTS & body.keys():
             # A write replaces the whole list.
-            ours, present = {*last_written(row, name), *body[name]}, row.record and row.record.fields[name]
+            ours = {*last_written(row, name), *body[name]}
+            present = row.record.fields[name] if row.record else None
             body[name] = [*(item for item in present or () if item not in ours), *body[name]]
         return body
 
@@ -150,12 +151,13 @@ class ZendeskResource(LinkedResource[ZendeskSettings, ZendeskOptions]):
         written = []
         for row in rows:
             record = by_id.get(row.id) if row.id else by_key.get(self.identity(key, row.key))
-            ours = (e for e in errors if e.get("index") == row.position or (row.id and e.get("id") == row.id))
-            if deletes and (not record if row.id else completed and not errors):
+            own_errors = (e for e in errors if e.get("index") == row.position or (row.id and e.get("id") == row.id))
+            is_gone = record is None if row.id else (completed and not errors)
+            if deletes and is_gone:
                 yield row.succeeded()
             elif record and not deletes:
                 written.append((row, record))
-            elif error := next(ours, None):
+            elif error := next(own_errors, None):
                 reason = f"{error.get('error')}: {error.get('details')}"
                 yield self._not_created(row, reason) if job.id.startswith("create:") else row.rejected(reason)
             elif not completed:

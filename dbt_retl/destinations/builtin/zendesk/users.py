@@ -51,9 +51,10 @@ class Users(ZendeskResource):
         return Record(user.id, {**user.fields, LINK: [*self._memberships(user)] or None}) if LINK in fields else user
 
     def review(self, row: Row) -> Outcome | None:
-        user, deletes = row.record.fields if row.record else {}, row.change.op == "delete"
-        readdresses = not self.same_value("email", row.fields.get("email"), user.get("email"))
-        if user and user[".role"] != "end-user" and (deletes or readdresses or row.fields.get("suspended")):
+        user = row.record.fields if row.record else {}
+        deletes = row.change.op == "delete"
+        changes_email = not self.same_value("email", row.fields.get("email"), user.get("email"))
+        if user and user[".role"] != "end-user" and (deletes or changes_email or row.fields.get("suspended")):
             return row.rejected(
                 f"The user {row.id} is an agent or an admin, so no sync deletes them, suspends them or changes "
                 "their email. Do that in Zendesk, or leave the row out."
@@ -98,7 +99,8 @@ class Users(ZendeskResource):
         before = self.linked_before([row for row, _ in written if LINK in row.fields], LINK)
         for row, user in written:
             try:
-                if [field for field in IDENTITIES if field in row.fields and self._make_primary(row, user, field)]:
+                changed = [self._make_primary(row, user, field) for field in IDENTITIES if field in row.fields]
+                if any(changed):
                     user = next(iter(self.get([user.id], ())), user)
                 if row in before and (absent := self._join(user, set(row.fields[LINK]), before[row])):
                     yield row.waiting(f"{LINK}: no organization has the ID {min(absent)}.", in_doubt=True)
