@@ -2,11 +2,18 @@
 
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
+from typing import get_args
 
 import pytest
 
-from dbt_retl.destinations.comparing import same_value
-from dbt_retl.destinations.kit import PHONE, EventTime, Invalid, Values
+from dbt_retl import exact_json
+from dbt_retl.destinations.builtin.braze.values import EXPORTED, IDS, Custom
+from dbt_retl.destinations.builtin.hubspot.values import Property
+from dbt_retl.destinations.builtin.salesforce.fields import Field
+from dbt_retl.destinations.comparing import same_value, utc_text
+from dbt_retl.destinations.contract import Kind
+from dbt_retl.destinations.kit import PHONE, EventTime, Invalid, Unchanged, Values
+from dbt_retl.destinations.kit.values import unchanged_by
 
 MOMENT = "2031-03-09T02:30:00.123456Z"
 
@@ -91,3 +98,83 @@ def test_invalid_values(values, kind, value, reason):
 def test_only_a_destination_that_omits_empty_values_may_lose_false():
     assert [Values(omits_empty=omits).same(False, None, "boolean") for omits in (True, False)] == [True, False]
     assert not Values(omits_empty=True).same(0, None, "integer")
+
+
+RULES = [
+    Values(),
+    Values(max_text=3, null=""),
+    Values(max_bytes=12, max_integer=9),
+    Values(as_text=True, instant="seconds", date="%d"),
+    Values(form=PHONE),
+    Values(choices=("a", 1)),
+    *(Values(kind=kind, instant="seconds") for kind in get_args(Kind)),
+    *(Custom(), *EXPORTED.values(), *IDS.values()),
+    *(Property(kind=kind) for kind in get_args(Kind)),
+    *(Property(name="email"), Property(name="hs_object_id"), Property(field_type="checkbox")),
+    *(Field({"name": "A__c", "type": type}) for type in ("id", "string", "int", "boolean", "date", "multipicklist")),
+    Field({"name": "DoNotCall", "type": "boolean"}),
+]
+TEXTS = ["a", " A ", ";a", "true", "01", "🌍" * 4, "a" * 256, "🌍" * 250, "2031-03-09", "2031-03-09T02:30:00", MOMENT]
+
+
+@pytest.mark.parametrize("kind", get_args(Kind))
+def test_a_value_that_is_spared_converting_would_have_come_out_as_it_is(kind):
+    spared = 0
+    for values in RULES:
+        types, longest_text = unchanged_by(values, kind)
+        for value in (None, True, False, 0, 10**50, Decimal("1.50"), *TEXTS):
+            if type(value) in types or (isinstance(value, str) and len(value) <= longest_text):
+                assert repr(values.convert(value, kind)) == repr(value), values
+                spared += 1
+    assert spared
+
+
+def test_no_value_is_spared_the_rules_of_a_class_that_overrides_only_convert():
+    class Shouting:
+        def convert(self, value, kind):
+            return str(value).upper()
+
+    class Mixed(Shouting, Values):
+        pass
+
+    class Derived(Custom):
+        convert = Shouting.convert
+
+    assert unchanged_by(Mixed(), "text") == unchanged_by(Derived(), "text") == Unchanged()
+    assert unchanged_by(Custom(), "text").longest_text == 255
+
+
+@pytest.mark.parametrize("values", [Custom(), Values(max_json=99, withheld=(None,)), Values(max_bytes=1)])
+def test_a_value_with_half_a_surrogate_pair_differs_from_the_record(values):
+    assert not values.same(["\ud83d"], ["a"], "json")
+    assert not values.withholds(["\ud83d"], "json")
+
+
+@pytest.mark.parametrize(
+    ("text", "utc"),
+    [
+        (MOMENT, "2031-03-09T02:30:00.123Z"),
+        ("2031-03-09T02:30:00.999999+0000", "2031-03-09T02:30:00.999Z"),
+        ("2031-03-09T00:30:00.123+01:00", "2031-03-08T23:30:00.123Z"),
+        ("2031-03-09T02:30:00.1Z", "2031-03-09T02:30:00.100Z"),
+        ("2031-03-09", "2031-03-09T00:00:00.000Z"),
+        ("2031-W10-7", "2031-03-09T00:00:00.000Z"),
+    ],
+)
+def test_utc_text(text, utc):
+    assert utc_text(text) == utc
+
+
+@pytest.mark.parametrize("text", ["2031-02-30", "2031-02-30T02:30:00.123Z"])
+def test_a_day_that_does_not_exist_has_no_utc_text(text):
+    with pytest.raises(ValueError, match="day"):
+        utc_text(text)
+
+
+def test_json_keeps_every_digit_and_half_a_surrogate_pair():
+    for item in ("é", "\ud83d"):
+        text = f'["{item}",1.50,{10**30}]'
+        assert exact_json.loads(text) == exact_json.loads(f"\ufeff{text}") == [item, Decimal("1.50"), 10**30]
+        assert exact_json.as_text(exact_json.loads(text)) == text
+    with pytest.raises(ValueError, match="Expecting value"):
+        exact_json.loads("[NaN]")

@@ -13,13 +13,13 @@ from dbt_retl.destinations.kit.limits import Limit, limit
 from dbt_retl.destinations.kit.resource import Key, Resource, Written
 from dbt_retl.destinations.kit.rows import Row, all_succeeded, by_position
 from dbt_retl.destinations.kit.settings import Keyword
-from dbt_retl.destinations.kit.values import EMAIL, PHONE, EventTime, Form, Invalid, Values
+from dbt_retl.destinations.kit.values import EMAIL, PHONE, EventTime, Form, Invalid, Unchanged, Values
 from dbt_retl.validation import Secret, SecretUrl
 
 __all__ = [
     "EMAIL", "PHONE", "Auth", "BatchRefused", "Client", "EventTime", "Fatal", "FieldInfo", "Form", "Invalid", "Job",
     "JobExpired", "Key", "Keyword", "Kind", "Limit", "Limits", "Options", "Outcome", "Record", "Reply", "Resource",
     "ResourceDestination", "Row", "Secret", "SecretUrl", "Settings", "Throttled", "Unauthorized", "Unavailable",
-    "UnexpectedReply", "Values", "Written", "all_succeeded", "basic", "bearer", "by_position", "header", "judge_status",
-    "limit", "oauth", "plain",
+    "Unchanged", "UnexpectedReply", "Values", "Written", "all_succeeded", "basic", "bearer", "by_position", "header",
+    "judge_status", "limit", "oauth", "plain",
 ]  # fmt: skip

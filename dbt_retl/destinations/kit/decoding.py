@@ -9,7 +9,7 @@ from dbt_retl.destinations.changes import Change
 from dbt_retl.destinations.kit.problems import choices, groups
 from dbt_retl.destinations.kit.resource import Key, Resource
 from dbt_retl.destinations.kit.rows import Row
-from dbt_retl.destinations.kit.values import Invalid, Values, check_size
+from dbt_retl.destinations.kit.values import Invalid, Values, check_size, unchanged_by
 
 SHA256 = re.compile(r"[0-9a-f]{64}")
 
@@ -26,6 +26,7 @@ class Decoder:
         self._key = key
         kinds = resource.sync.fields
         self._converters = {name: (values_for(name).convert, kinds[name]) for name in kinds}
+        self._unchanged = [(name, *unchanged_by(values_for(name), kinds[name])) for name in kinds]
         self._match = set(resource.sync.match)
         self._hashed = [name for name in hashed if name in kinds]
         self._any_of = groups(resource.any_of)
@@ -43,17 +44,7 @@ class Decoder:
         if not fields.keys() >= self._match:
             fields.update(change.match())
         self._check_present(change, fields)
-        name, converters = "", self._converters
-        try:
-            for name, value in fields.items():
-                if name in converters:
-                    convert, kind = converters[name]
-                    fields[name] = convert(value, kind)
-        except Invalid as error:
-            raise Invalid(f"{name}: {error}") from None
-        for name, withheld in self._withheld.items():
-            if name in fields and fields[name] in withheld:
-                del fields[name]
+        self._convert(fields)
         if self._resource.max_row_bytes:
             check_size("The row", fields, self._resource.max_row_bytes)
         row = Row(self._resource, change, fields)
@@ -64,6 +55,23 @@ class Decoder:
             row.former = self.former(change, row.key) if change.former_json else ()
         self._resource.prepare(row)
         return row
+
+    def _convert(self, fields: dict[str, Any]) -> None:
+        for name, types, longest_text in self._unchanged:
+            value = fields.get(name)
+            if type(value) is str:
+                if 0 < len(value) <= longest_text and not value.isspace():
+                    continue
+            elif type(value) in types or name not in fields:
+                continue
+            convert, kind = self._converters[name]
+            try:
+                fields[name] = convert(value, kind)
+            except Invalid as error:
+                raise Invalid(f"{name}: {error}") from None
+        for name, withheld in self._withheld.items():
+            if name in fields and fields[name] in withheld:
+                del fields[name]
 
     def former(self, change: Change, current: Any) -> list[Any]:
         key, identity = self._key, self._resource.identity

@@ -1,30 +1,44 @@
 """What a field can hold, and in which form."""
 
-import math
 import re
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 from functools import cached_property
+from types import NoneType
 from typing import Any, NamedTuple
 
 from dbt_retl import exact_json
-from dbt_retl.destinations.comparing import EPOCH, as_moment, as_number, same_value
+from dbt_retl.destinations.comparing import EPOCH, TIMES, as_moment, as_number, same_value
 from dbt_retl.destinations.contract import Kind
+from dbt_retl.exact_json import NESTED
 
 _UNITS = {"seconds": timedelta(seconds=1), "milliseconds": timedelta(milliseconds=1)}
-NESTED = (dict, list)
-_TIMES = ("instant", "timestamp", "date")
+_CAST = ("integer", "number", "boolean")
 
 
 class Invalid(Exception):
     """The destination would refuse, drop or mangle this value. The message says why, and what to do."""
 
 
+# Rows are compared before they are checked, and half a surrogate pair has no size in UTF-8.
+_UNSENDABLE = (Invalid, UnicodeEncodeError)
+
+
 class Form(NamedTuple):
     pattern: str
     description: str
     """What a value must be, for messages."""
+
+
+class Unchanged(NamedTuple):
+    """Values that `convert` would neither change nor refuse."""
+
+    types: frozenset[type] = frozenset()
+    longest_text: int = 0
+    """Texts of up to so many characters, but for blank ones."""
 
 
 EMAIL = Form(r"[^@\s]+@[^@\s]+\.[^@\s]+", "an email address")
@@ -74,21 +88,25 @@ class Values:
         if self.form and not re.fullmatch(self.form.pattern, exact_json.as_text(value)):
             raise Invalid(f"it must be {self.form.description}. Correct it or make it null.")
         kind = self.kind or kind
-        if kind in _TIMES and isinstance(value, str):
+        if kind in TIMES and isinstance(value, str):
             value = self._time(value, self.date if kind == "date" else self.instant)
-        elif self.kind in ("integer", "number", "boolean"):
+        elif self.kind in _CAST:
             value = self._of_kind(value)
         if self.choices is not None and value not in self.choices:
             raise Invalid(f"{_shown(value)} is not one of {', '.join(map(str, self.choices[:40]))}. Map it to one.")
-        if self.as_text and type(value) is not str:
+        if self.as_text:
             value = exact_json.as_text(value)
-        # Most values are short texts and numbers, and this runs for each.
-        if type(value) is str:
-            if len(value) > self._surely_fits:
-                self._check(value, 0)
-        elif self.max_integer is not None or isinstance(value, NESTED):
-            self._check(value, 0)
+        self._check(value, 0)
         return value
+
+    def unchanged(self, kind: Kind) -> Unchanged:
+        """The values for which a row is spared the call of `convert`. It is asked once for each field."""
+        if self.form or self.choices is not None or self.kind in _CAST:
+            return Unchanged()
+        types: set[type] = {NoneType} if self.null is None else set()
+        if not self.as_text and self.max_integer is None:
+            types |= {bool, int, Decimal}
+        return Unchanged(frozenset(types), 0 if (self.kind or kind) in TIMES else self._surely_fits)
 
     def same(self, sent: Any, found: Any, kind: Kind) -> bool:
         """Whether `found` is the destination's spelling of `sent`, which may be converted or not."""
@@ -97,19 +115,19 @@ class Values:
             return True
         if same_value(kind, sent, found):
             return True
-        with suppress(Invalid):
+        with suppress(*_UNSENDABLE):
             return same_value(kind, self.convert(sent, kind), found)
         return False
 
     def withholds(self, sent: Any, kind: Kind) -> bool:
-        with suppress(Invalid):
+        with suppress(*_UNSENDABLE):
             return bool(self.withheld) and self.convert(sent, kind) in self.withheld
         return False
 
     @cached_property
-    def _surely_fits(self) -> float:
+    def _surely_fits(self) -> int:
         """A character is at most four bytes."""
-        return min(self.max_text or math.inf, self.max_bytes // 4 if self.max_bytes else math.inf)
+        return min(self.max_text or sys.maxsize, self.max_bytes // 4 if self.max_bytes else sys.maxsize)
 
     def _time(self, text: str, form: str) -> Any:
         # Reading gives the destination's own form, and an undo sends that back.
@@ -141,6 +159,8 @@ class Values:
 
     def _check(self, value: Any, depth: int) -> None:
         if isinstance(value, str):
+            if len(value) <= self._surely_fits:
+                return
             if self.max_text is not None and len(value) > self.max_text:
                 raise Invalid(
                     f"the text has {len(value):,} characters, and the limit is {self.max_text:,}. Shorten it."
@@ -158,8 +178,7 @@ class Values:
             if self.max_json is not None and not depth:
                 check_size("it", value, self.max_json)
             for item in value.values() if isinstance(value, dict) else value:
-                if type(item) is not str or len(item) > self._surely_fits:
-                    self._check(item, depth + 1)
+                self._check(item, depth + 1)
         elif self.max_integer is not None and value is not None and abs(value) > self.max_integer:
             raise Invalid(f"{_shown(value)} is beyond {self.max_integer:,}, and would not be kept. Send it as text.")
 
@@ -195,6 +214,12 @@ class EventTime(Values):
         since = "March 1973" if self.instant == "milliseconds" else "1970"
         epoch = f", or epoch {self.instant}, after {since}" if self.instant in _UNITS else ""
         raise Invalid(f"it must be a timestamp{epoch}. Correct it.")
+
+
+def unchanged_by(values: Values, kind: Kind) -> Unchanged:
+    """A subclass that overrides only `convert` has rules that the `unchanged` it inherits knows nothing of."""
+    declaring = next(cls for cls in type(values).__mro__ if "unchanged" in vars(cls))
+    return values.unchanged(kind) if getattr(declaring, "convert", None) is type(values).convert else Unchanged()
 
 
 def check_size(name: str, value: Any, most: int) -> None:

@@ -6,10 +6,13 @@ from typing import Any
 
 from dbt_retl.destinations.builtin.braze.users import Users, accepted
 from dbt_retl.destinations.builtin.braze.values import EXPORTED, IDS, Custom, Standard
-from dbt_retl.destinations.kit import BatchRefused, Fatal, FieldInfo, Invalid, Limits, Outcome, Record, Row, limit
+from dbt_retl.destinations.kit import BatchRefused, Fatal, FieldInfo, Invalid, Limits, Outcome, Record, Row
+from dbt_retl.destinations.kit.limits import limit
+from dbt_retl.destinations.kit.rows import all_succeeded
 from dbt_retl.validation import listed
 
 _LISTS = {"external_id": "external_ids", "user_alias": "user_aliases", "braze_id": "braze_ids"}
+_EXPORTED_AS = {name: name for name in EXPORTED} | {"external_id": "external_id", "user_alias": "user_aliases"}
 _CONSENT = (
     *("email_subscribe", "push_subscribe", "subscription_groups", "marked_email_as_spam_at"),
     *("email_open_tracking_disabled", "email_click_tracking_disabled"),
@@ -81,7 +84,8 @@ class Attributes(Users):
         if row.record is None:
             # The profile was deleted in Braze, and needs every field again.
             try:
-                row.fields |= {n: self.values_for(n).convert(v, self.sync.fields[n]) for n, v in row.item.items()}
+                for name, value in row.item.items():
+                    row.fields[name] = self.values_for(name).convert(value, self.sync.fields[name])
             except Invalid as error:
                 return row.invalid(error)
         elif row.change.op == "insert" and row.record.fields.get("external_id", row.key) not in (row.key, *row.former):
@@ -91,34 +95,32 @@ class Attributes(Users):
         return None
 
     @limit(rows=50)
-    def find(self, values: list[Any], key: str, fields: Sequence[str]) -> Iterator[tuple[Any, Record]]:
+    def find(self, values: list[Any], key: str, fields: Sequence[str]) -> list[tuple[Any, Record]]:
         if key == "email":
             # Braze looks up one address a request.
-            yield from ((value, r) for value in values for r in self._export({"email_address": value}, fields)[0])
-            return
+            return [(value, r) for value in values for r in self._export({"email_address": value}, fields)[0]]
         records, unknown = self._export({_LISTS[key]: list(map(self.named, values))}, fields)
-        yield from ((record.fields[key], record) for record in records)
+        found = [(record.fields[key], record) for record in records]
         # A deprecated ID leads to a profile that does not show it, so it is asked for alone.
         for value in set(values) - {*unknown, *(r.fields[key] for r in records)} if key == "external_id" else ():
             alone = self._export({"external_ids": [value]}, fields)[0] if records and values[1:] else records
-            yield from ((value, record) for record in alone)
+            found += [(value, record) for record in alone]
+        return found
 
     def get(self, ids: list[str], fields: Sequence[str]) -> Iterator[Record]:
         return (record for id in ids for record in self._export({"braze_id": id}, fields)[0])
 
     def _export(self, query: dict[str, Any], fields: Sequence[str]) -> tuple[list[Record], list[str]]:
         """The profiles, and the identifiers that Braze says it does not know."""
-        parts = {**{name: name for name in EXPORTED}, "external_id": "external_id", "user_alias": "user_aliases"}
-        wanted = sorted({"braze_id", *(parts.get(name, "custom_attributes") for name in fields)})
+        wanted = sorted({"braze_id", *(_EXPORTED_AS.get(name, "custom_attributes") for name in fields)})
         body = accepted(self.http.post("users/export/ids", json={**query, "fields_to_export": wanted}, reads=True))
         records = []
         for user in body["users"]:
             aliases = {alias["alias_label"]: alias["alias_name"] for alias in user.get("user_aliases", ())}
-            own, custom = (
-                {**user, "user_alias": aliases.get(self.options.alias_label)},
-                user.get("custom_attributes", {}),
-            )
-            records.append(Record(user["braze_id"], {n: (own if n in parts else custom).get(n) for n in fields}))
+            user["user_alias"] = aliases.get(self.options.alias_label)
+            custom = user.get("custom_attributes", {})
+            held = {name: (user if name in _EXPORTED_AS else custom).get(name) for name in fields}
+            records.append(Record(user["braze_id"], held))
         return records, body.get("invalid_user_ids", [])
 
     @limit(rows=75, bytes=3_900_000)
@@ -129,7 +131,10 @@ class Attributes(Users):
         accepted(reply)
         if loose:
             raise BatchRefused(reply.summary())
-        yield from (row.succeeded() for row in rows if row.position not in errors)
+        if errors or any(row.record for row in rows):
+            yield from (row.succeeded() for row in rows if row.position not in errors)
+        else:
+            yield all_succeeded(rows)
 
     def _item(self, row: Row) -> dict[str, Any]:
         item, id = row.attributes, row.id

@@ -17,11 +17,11 @@ from typing import Any
 from zoneinfo import available_timezones
 
 from dbt_retl.destinations.comparing import as_moment
-from dbt_retl.destinations.kit import Invalid, Kind, Values
-from dbt_retl.destinations.kit.values import NESTED
+from dbt_retl.destinations.kit import Invalid, Kind, Unchanged, Values
+from dbt_retl.exact_json import NESTED, encode
 
 MOST_BYTES = 100_000
-_TAKEN_AS_IS = (int, Decimal)
+_LONGEST_TEXT = 255
 _CODES = tomllib.loads(files(__package__).joinpath("codes.toml").read_text())
 _RAILS_ZONES = dict(_CODES["time_zones"])
 _LANGUAGE = f"(?i)([a-z]{{2}}|{'|'.join(_CODES['languages'].split())})(-[a-z]+)?"
@@ -39,7 +39,7 @@ def moment(name: str, value: Any) -> datetime:
 class Standard(Values):
     """A profile field that Braze defines."""
 
-    max_text: int | None = 255
+    max_text: int | None = _LONGEST_TEXT
     as_text: bool = True
     wanted: str = ""
     takes: Callable[[str], object] | None = None
@@ -51,6 +51,9 @@ class Standard(Values):
             raise Invalid(f"it must be {self.wanted}, or null. Convert it in the model.")
         return text
 
+    def unchanged(self, kind: Kind) -> Unchanged:
+        return Unchanged() if self.takes else super().unchanged("text")
+
     def same(self, sent: Any, found: Any, kind: Kind) -> bool:
         return super().same(sent, found, kind) or self.folded(str(sent)) == self.folded(str(found))
 
@@ -59,29 +62,39 @@ class Standard(Values):
 class Property(Values):
     """A property of an event."""
 
-    max_text: int | None = 255
+    max_text: int | None = _LONGEST_TEXT
     keys: re.Pattern[str] = re.compile(r"[^$].{0,254}")
     keys_rule: str = "no leading '$'"
 
     def convert(self, value: Any, kind: Kind) -> Any:
         if isinstance(value, NESTED):
-            value = self._cleaned(value)
-        elif kind == "timestamp" and isinstance(value, str) and value[-1:].isdigit():
+            return self._nested(value)
+        if kind == "timestamp" and isinstance(value, str) and value[-1:].isdigit():
             value += "Z"
         return super().convert(value, "text")
+
+    def unchanged(self, kind: Kind) -> Unchanged:
+        return Unchanged() if kind == "timestamp" else super().unchanged("text")
+
+    def _nested(self, value: Any) -> Any:
+        value = self._cleaned(value)
+        # Only sizes are left to check, and none can be too large in so little JSON.
+        return value if len(encode(value)) <= _LONGEST_TEXT else super().convert(value, "text")
 
     def _cleaned(self, value: Any) -> Any:
         """One nested null or bad `$time` makes Braze drop the nested values of a whole request."""
         if isinstance(value, list):
-            return [self._cleaned(item) for item in value if item is not None]
-        if not isinstance(value, dict):
-            return value
+            return [self._cleaned(item) if isinstance(item, NESTED) else item for item in value if item is not None]
+        cleaned = {}
         for key, item in value.items():
-            if key == "$time" and item is not None:
+            if item is None:
+                continue
+            if key == "$time":
                 moment("$time", item)
-            elif item is not None and not self.keys.fullmatch(key):
+            elif not self.keys.fullmatch(key):
                 raise Invalid(f"the key '{key[:60]}' needs 1 to 255 characters, and {self.keys_rule}. Rename it.")
-        return {key: self._cleaned(item) for key, item in value.items() if item is not None}
+            cleaned[key] = self._cleaned(item) if isinstance(item, NESTED) else item
+        return cleaned
 
 
 @dataclass(frozen=True)
@@ -92,11 +105,8 @@ class Custom(Property):
     keys: re.Pattern[str] = re.compile(r"[^ .$]{1,255}")
     keys_rule: str = "no space, '.' or '$'"
 
-    def convert(self, value: Any, kind: Kind) -> Any:
-        # Numbers and booleans have no rule to meet, and this runs for every value.
-        if value is None or isinstance(value, _TAKEN_AS_IS):
-            return value
-        value = super().convert(value, kind)
+    def _nested(self, value: Any) -> Any:
+        value = super()._nested(value)
         if isinstance(value, dict) and (operators := {"inc", "add", "remove"} & value.keys()):
             raise Invalid(f"Braze would run the key '{min(operators)}' as an edit. Rename the key.")
         if isinstance(value, list) and len(value) > 500 and not all(isinstance(item, dict) for item in value):

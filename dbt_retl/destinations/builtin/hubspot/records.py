@@ -62,9 +62,11 @@ class Records(Objects):
     def _by_stored_id(self, row: Row) -> bool:
         """An ordinary update needs no lookup: it goes to the record that the row last wrote to."""
         change = row.change
-        changed = change.op == "update" and change.previous_json not in (None, change.fields_json)
+        if not (change.op == "update" and change.record_id and row.item):
+            return False
+        changed = change.previous_json not in (None, change.fields_json)
         unsure = change.former_json or change.must_exist or change.found is not None or change.seq in self._rerouted
-        return bool(change.record_id and changed and row.item and not (unsure or self._always_read))
+        return changed and not (unsure or self._always_read)
 
     def can_upsert(self, row: Row) -> bool:
         # HubSpot's guide rules out partial upserts by email, so a contact that has been read is updated by its ID.
@@ -180,6 +182,8 @@ class Records(Objects):
         convert = self.values_for(STAGE).convert
         staged = (row for row in written if row.item.get(STAGE) and STAGE in row.previous)
         moved = {row: written[row] for row in staged if convert(row.previous[STAGE], "unknown") != row.item[STAGE]}
+        if not moved:
+            return {}
         wanted = {id: row.item[STAGE] for row, id in moved.items()}
         later = {id: stage for id, stage in self._stages(list(wanted)).items() if stage not in (None, wanted[id])}
         self._set_stages(dict.fromkeys(later, ""))

@@ -1,15 +1,17 @@
 """A field as the org describes it: the forms that it takes, and how Salesforce compares them."""
 
 import re
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import time
 from decimal import ROUND_DOWN, ROUND_HALF_UP, Context, Decimal
+from types import NoneType
 from typing import Any
 
-from dbt_retl.destinations.comparing import as_number, utc_text
+from dbt_retl.destinations.comparing import BOOLEANS, as_number, utc_text
 from dbt_retl.destinations.contract import Kind, Mode
-from dbt_retl.destinations.kit import FieldInfo, Invalid, Values
+from dbt_retl.destinations.kit import FieldInfo, Invalid, Unchanged, Values
 from dbt_retl.exact_json import as_text
 
 _TEXTS = ("id", "reference", "string", "textarea", "email", "phone", "url", "picklist", "combobox")
@@ -23,7 +25,6 @@ _KINDS: dict[str, Kind] = {
 }
 _ID = re.compile(r"[A-Za-z0-9]{15}(?:[A-Z0-5]{3})?")
 _OPT_OUT = re.compile(r"(Person)?(HasOptedOut[A-Za-z]+|DoNotCall)")
-_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 _LONGEST_LITERAL = 4000
 _TOO_LARGE = 10**40
 _WIDE = Context(prec=100)
@@ -48,6 +49,8 @@ class Field(Values):
         self.required = self.createable and not (described.get("nillable") or described.get("defaultedOnCreate"))
         # An upsert also takes keys that are not unique, but may then heed case and needs "View All Data".
         self.upsertable = self.unique and bool(described.get("externalId") or described.get("idLookup"))
+        self._blank = False if self.kind == "boolean" and not self.opt_out else None
+        self._converter = self._choose_converter()
 
     def info(self, mode: Mode) -> FieldInfo:
         by_mode = {"update_only": self.updateable, "append_only": self.createable}
@@ -55,34 +58,33 @@ class Field(Values):
         return FieldInfo(self.name, self.label, kind, writable, self.required, self.matchable, self.unique)
 
     def convert(self, value: Any, kind: Kind = "unknown") -> Any:
-        if type(value) is int and self.kind in ("integer", "number") and abs(value) < _TOO_LARGE:
-            return value
         # Salesforce has no blank text, and its APIs disagree on whether one clears a field. Null always does.
-        if value is None or not (text := (whole := as_text(value)).strip()):
-            return False if self.kind == "boolean" and not self.opt_out else None
-        if self.kind == "text":
-            return _long_id(text) if self.holds_id else whole
-        if self.kind in ("integer", "number"):
-            return self._number(str(int(value)) if isinstance(value, bool) else text)
-        if self.kind in ("date", "instant"):
-            return self._moment(text)
+        if value is None or (isinstance(value, str) and not value.strip()):
+            return self._blank
+        return self._converter(value)
+
+    def unchanged(self, kind: Kind) -> Unchanged:
         if self.kind == "boolean":
-            if text.lower() not in _BOOLEANS:
-                raise _bad(text, "is neither true nor false")
-            return _BOOLEANS[text.lower()]
-        if self.type == "multipicklist" and isinstance(value, list):
-            choices = [as_text(item) for item in value if item is not None]
-            if any(";" in choice for choice in choices):
-                raise _bad(text, "has a choice with a semicolon, which would split it in two")
-            return ";".join(choices) or None
-        return whole
+            return Unchanged(frozenset({bool}))
+        return Unchanged(frozenset({NoneType}), sys.maxsize if self._converter is as_text else 0)
+
+    def _choose_converter(self) -> Callable[[Any], Any]:
+        if self.holds_id:
+            return _long_id
+        if self.kind in ("integer", "number"):
+            return self._number
+        if self.kind in ("date", "instant"):
+            return self._moment
+        if self.kind == "boolean":
+            return _boolean
+        return _multipicklist if self.type == "multipicklist" else as_text
 
     def as_key(self, value: Any) -> Any:
         """Like `convert`, but only for a value by which the stored record can be found again."""
         if (key := self.convert(value)) is None:
             raise _bad("", "is blank, so it finds no record")
         if isinstance(key, Decimal) and key != key.quantize(self.step, context=_WIDE):
-            raise _bad(as_text(key), "has more decimals than the field")
+            raise _bad(key, "has more decimals than the field")
         if isinstance(key, str) and len(key.encode()) > _LONGEST_LITERAL:
             raise _bad(key, "is too long to match on")
         return key.strip() if isinstance(key, str) else key
@@ -112,34 +114,54 @@ class Field(Values):
                 return bool(ours.strip() == theirs.strip())
         return self.identity(sent) == self.identity(found)
 
-    def _number(self, text: str) -> int | Decimal:
-        if (number := as_number(text)) is None or not -400 < number.adjusted() < 40:
-            raise _bad(text, "is not a number that Salesforce can hold")
+    def _number(self, value: Any) -> int | Decimal:
+        if isinstance(value, int) and abs(value) < _TOO_LARGE:
+            return int(value)
+        number = value if isinstance(value, Decimal) else as_number(as_text(value).strip())
+        if number is None or not -400 < number.adjusted() < 40:
+            raise _bad(value, "is not a number that Salesforce can hold")
         if number == number.to_integral_value():
             return int(number)
         if self.kind == "integer":
-            raise _bad(text, "is not a whole number")
+            raise _bad(value, "is not a whole number")
         return number
 
-    def _moment(self, text: str) -> str:
+    def _moment(self, value: Any) -> str:
+        text = as_text(value).strip()
         try:
             moment = utc_text(text)
         except (ValueError, OverflowError):
             raise _bad(text, "is not an ISO 8601 date or time") from None
-        if not 1700 <= int(moment[:4]) <= 4000:
+        if not "1700" <= moment[:4] <= "4000":
             raise _bad(text, "is outside the years 1700 to 4000")
         return moment[:10] if self.kind == "date" else moment
 
 
-def _bad(text: str, problem: str) -> Invalid:
-    return Invalid(f"'{text[:100]}' {problem}. Correct it in the model.")
+def _bad(value: Any, problem: str) -> Invalid:
+    return Invalid(f"'{as_text(value).strip()[:100]}' {problem}. Correct it in the model.")
+
+
+def _boolean(value: Any) -> bool:
+    if (truth := BOOLEANS.get(as_text(value).strip().lower())) is None:
+        raise _bad(value, "is neither true nor false")
+    return truth
+
+
+def _multipicklist(value: Any) -> str | None:
+    if not isinstance(value, list):
+        return as_text(value)
+    choices = [as_text(item) for item in value if item is not None]
+    if any(";" in choice for choice in choices):
+        raise _bad(value, "has a choice with a semicolon, which would split it in two")
+    return ";".join(choices) or None
 
 
 def _choices(text: str) -> set[str]:
     return {choice.strip().lower() for choice in text.split(";")}
 
 
-def _long_id(text: str) -> str:
+def _long_id(value: Any) -> str:
+    text = as_text(value).strip()
     if _ID.fullmatch(text):
         # The last three characters say which of the first fifteen are capitals.
         capitals = sum(1 << place for place, letter in enumerate(text[:15]) if letter.isupper())

@@ -47,6 +47,10 @@ class Records(Readable):
         return self.fields[self._by].upsertable and all(field.createable and field.updateable for field in mapped)
 
     @cached_property
+    def _opt_outs(self) -> list[str]:
+        return [name for name, field in self.fields.items() if field.opt_out]
+
+    @cached_property
     def also_read(self) -> list[str]:  # type: ignore[override]
         mapped = self.sync.fields if self.object == self.sync.object else ()
         return [name for name in mapped if not self.values_for(name).updateable]
@@ -77,7 +81,7 @@ class Records(Readable):
             del memo[_OLD_NOTE]
 
     def prepare(self, row: Row) -> None:
-        for name in [name for name, value in row.fields.items() if value is False and self.fields[name].opt_out]:
+        for name in self._opt_outs:
             row.drop_if_repeated(name, False)
         if self._by:
             try:
@@ -131,7 +135,7 @@ class Records(Readable):
     append = create
 
     def _write(self, operation: str, rows: list[Row]) -> Iterator[Outcome | Job]:
-        targets = [self._target(operation, row) for row in rows]
+        targets = self._targets(operation, rows)
         counts, may_repeat = Counter(targets), operation == "delete" or self.sync.mode == "append_only"
         many, rest = list[Row](), list[Row]()
         for row, target in zip(rows, targets, strict=True):
@@ -152,8 +156,12 @@ class Records(Readable):
         keyless = operation == "delete" or (operation == "update" and not self.fields[self._by].updateable)
         return "Id" if keyless else self._by
 
-    def _target(self, operation: str, row: Row) -> str | None:
-        return self.fields[self._by].identity(row.key) if self._by and self._column(operation) == self._by else row.id
+    def _targets(self, operation: str, rows: list[Row]) -> list[str | None]:
+        """What each row has in that column."""
+        if self._by and self._column(operation) == self._by:
+            identity = self.fields[self._by].identity
+            return [identity(row.key) for row in rows]
+        return [row.id for row in rows]
 
     def _fill(self, operation: str, row: Row) -> Outcome | None:
         """Puts the record to send in `row.item`, or says why there is none."""
@@ -162,10 +170,10 @@ class Records(Readable):
             if row.change.must_exist or (operation == "delete" and self.sync.mode != "archive"):
                 return row.missing()
             return row.rejected(f"The Lead {row.id} is converted, so it is left alone. Sync its Contact instead.")
-        id = row.id or (row.key if self._by == "Id" else row.change.record_id)
         if operation == "upsert":
             row.item = row.fields
             return None
+        id = row.id or (row.key if self._by == "Id" else row.change.record_id)
         row.item = {"Id": id} if operation in ("update", "delete") else {}
         for name, value in row.fields.items() if operation != "delete" else ():
             if self.fields[name].updateable if operation == "update" else self.fields[name].createable:
@@ -211,7 +219,9 @@ class Records(Readable):
         yield (job := Job(reply.json()["id"], pause=max(1, len(rows) / 1000)))
         # Parts of a job run in parallel, and those that share a parent record contend for its lock.
         parents = [name for name in rows[0].item if self.fields[name].type == "reference" and name != "OwnerId"]
-        records = sorted((row.item for row in rows), key=lambda record: [record.get(name) or "" for name in parents])
+        records = [row.item for row in rows]
+        if parents:
+            records.sort(key=lambda record: [record.get(name) or "" for name in parents])
         csv = {"content-type": "text/csv"}
         self.http.put("jobs/ingest/{}/batches", job.id, content=bulk_csv.dump(records), headers=csv)
         self.http.patch("jobs/ingest/{}", job.id, json={"state": "UploadComplete"})
@@ -230,7 +240,7 @@ class Records(Readable):
     def results(self, job: Job, status: Any, rows: list[Row]) -> Iterator[Outcome]:
         cut_off, self._started = job.id != self._started, None
         column = self.fields[self._column(status["operation"])]
-        left = {self._target(status["operation"], row): row for row in rows}
+        left = dict(zip(self._targets(status["operation"], rows), rows, strict=True))
 
         def named_in(file: str) -> Iterator[tuple[Row, dict[str, str]]]:
             # A job that failed before its first row may have no files. Its rows then stay in doubt.
@@ -263,10 +273,9 @@ def _outcomes(results: Iterable[tuple[Row, str | None, str | None]], of_job: boo
     """Each result has the record's ID, or an error in the form `CODE: message`."""
     trouble: Fatal | BatchRefused | None = None
     for row, id, error in results:
-        code = (error or "").partition(":")[0]
         if error is None:
             yield row.succeeded(id)
-        elif code == "STORAGE_LIMIT_EXCEEDED":
+        elif (code := error.partition(":")[0]) == "STORAGE_LIMIT_EXCEEDED":
             trouble = Fatal(f"The Salesforce org is full ({error}). Free some storage, then run again.")
             yield row.again(error)
         elif code in _AUTOMATION and any(sign in error for sign in _LIMITS):

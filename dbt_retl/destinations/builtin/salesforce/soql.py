@@ -1,7 +1,7 @@
 """Reading an object: what the org says of it, and its records, in as few requests as can be."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 from urllib.parse import quote_plus, urljoin
@@ -16,7 +16,12 @@ from dbt_retl.exact_json import as_text
 # https://developer.salesforce.com/docs/atlas.en-us.api_rest.meta/api_rest/resources_composite_composite_post.htm
 _URI_AND_TOKEN_BYTES = 15_400
 _QUERIES_A_REQUEST = 5
-_ESCAPES = str.maketrans(dict(zip("\\'\"\n\r\t\b\f", ("\\" + letter for letter in "\\'\"nrtbf"), strict=True)))
+_ESCAPES = {"\\": r"\\", "'": r"\'", '"': r"\"", "\n": r"\n", "\r": r"\r", "\t": r"\t", "\b": r"\b", "\f": r"\f"}
+_NEEDS_ESCAPE = re.compile(f"[{re.escape(''.join(_ESCAPES))}]")
+
+
+def _quoted(text: str) -> str:
+    return f"'{_NEEDS_ESCAPE.sub(lambda found: _ESCAPES[found[0]], text)}'"
 
 
 def _encode(soql: str) -> str:
@@ -69,8 +74,10 @@ class Readable(Resource[SalesforceSettings, SalesforceOptions]):
         by, wanted, unreadable = self.values_for(key), {}, set(self.unreadable()) - {key}
         for value in values:
             # One malformed value would fail the whole query.
-            with suppress(Invalid):
+            try:
                 wanted[by.identity(value)] = by.as_key(value)
+            except Invalid:
+                continue
         # Only names that the org itself gave reach a query.
         names = ["Id", *(self.values_for(name).name for name in fields if name not in unreadable)]
         names += ["IsConverted"] if self.converts else []
@@ -119,7 +126,7 @@ class Readable(Resource[SalesforceSettings, SalesforceOptions]):
         room = _URI_AND_TOKEN_BYTES - len(self.destination.login.token.get(self.context)) - len(start)
         literals, size = list[str](), 0
         for key in keys:
-            literal = _encode(f"'{key.translate(_ESCAPES)}'" if by.kind == "text" else as_text(key))
+            literal = _encode(_quoted(key) if by.kind == "text" else as_text(key))
             if literals and size + len(literal) >= room:
                 yield f"{start}{','.join(literals)})"
                 literals, size = [], 0
