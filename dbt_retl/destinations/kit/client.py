@@ -110,11 +110,11 @@ class Client:
     def request(self, method: str, path: str, *parts: Any, **options: Unpack[RequestOptions]) -> Reply:
         """Gives a 2xx reply, or one in `accept`. A whole URL on another host gets no credentials."""
         url = self._url(path, parts, options.get("params"))
-        ours = self._is_ours(url)
+        same_host = self._is_same_host(url)
         body, content_type = _body(options)
         headers = {
             name.lower(): value
-            for part in (content_type, self._headers if ours else {}, options.get("headers", {}))
+            for part in (content_type, self._headers if same_host else {}, options.get("headers", {}))
             for name, value in part.items()
         }
         reads, limit = options.get("reads", False) or method == "GET", current_limit.get()
@@ -125,9 +125,9 @@ class Client:
         def judge(reply: Reply) -> None:
             _last_reply.set(reply)
             if reply.status not in accept:
-                (self._judge if ours else judge_status)(reply)
+                (self._judge if same_host else judge_status)(reply)
 
-        auth, sign = (self._auth, self._sign) if ours else (None, None)
+        auth, sign = (self._auth, self._sign) if same_host else (None, None)
         reply = self._context.request(
             Call(method, url, headers, body, auth, reads, options.get("cost", 1), judge, sign, rate=limit.rate)
         )
@@ -183,7 +183,7 @@ class Client:
                 return
             elif cursor:
                 options = _with(options, cursor, following)
-            elif self._is_ours(url := urljoin(url, following)):
+            elif self._is_same_host(url := urljoin(url, following)):
                 options.pop("params", None)
             else:
                 raise UnexpectedReply("its next page is on another host")
@@ -196,7 +196,7 @@ class Client:
         url = path if path.startswith(("https://", "http://")) else f"{self._base}/{path.lstrip('/')}"
         return f"{url}{'&' if '?' in url else '?'}{_encoded(params)}" if params else url
 
-    def _is_ours(self, url: str) -> bool:
+    def _is_same_host(self, url: str) -> bool:
         return urlsplit(url)[:2] == urlsplit(self._base)[:2]
 
 

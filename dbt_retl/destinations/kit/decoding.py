@@ -52,7 +52,7 @@ class Decoder:
             row.key = fields[self._key.name]
             if row.key is None and self._key_has_form:
                 raise Invalid(f"{self._key.name}: it is empty, so it names no record. Give it a value.")
-            row.former = self.former(change, row.key) if change.former_json else ()
+            row.former = self._former_keys(change, row.key) if change.former_json else ()
         self._resource.prepare(row)
         return row
 
@@ -73,7 +73,7 @@ class Decoder:
             if name in fields and fields[name] in withheld:
                 del fields[name]
 
-    def former(self, change: Change, current: Any) -> list[Any]:
+    def _former_keys(self, change: Change, current: Any) -> list[Any]:
         key, identity = self._key, self._resource.identity
         if key is None:
             return []

@@ -10,7 +10,7 @@ from typing import Any
 from dbt_retl.destinations.changes import BatchRefused, Change, Outcome, awaiting, succeeded
 from dbt_retl.destinations.kit.client import TooLarge, UnexpectedReply, reading_replies
 from dbt_retl.destinations.kit.jobs import Job, JobExpired, Jobs, Receipt, unreadable_job
-from dbt_retl.destinations.kit.limits import Holding, WriteLog, as_results, current_log, number
+from dbt_retl.destinations.kit.limits import LimitScope, WriteLog, as_results, current_log, number
 from dbt_retl.destinations.kit.resource import Resource
 from dbt_retl.destinations.kit.rows import Row
 from dbt_retl.errors import RetlError
@@ -47,7 +47,7 @@ class Endpoints:
         log = WriteLog(resource.context)
         number(rows)
         try:
-            with _logging_to(log), reading_replies(), Holding(resource.endpoint_limit(name), rows):
+            with _logging_to(log), reading_replies(), LimitScope(resource.endpoint_limit(name), rows):
                 for result in as_results(method(rows)):
                     if isinstance(result, Job):
                         assert job is None, "an endpoint starts one job for each call"
@@ -75,7 +75,7 @@ class Endpoints:
                 # The reply named the bad rows, so there is nothing to search for by splitting.
                 return [left] if left else []
             raise
-        yield from _joined(outcomes)
+        yield from _merge_successes(outcomes)
         if job:
             yield from self._follow(name, job, unsettled(queued, outcomes), step)
         return []
@@ -120,13 +120,13 @@ class Endpoints:
                 outcomes, error = [], None
             if not error:
                 self._jobs.release(rows)
-            going_on = _going_on(receipt)
-            yield from (outcome for outcome in outcomes if outcome.status not in going_on)
+            unfinished = _unfinished_statuses(receipt)
+            yield from (outcome for outcome in outcomes if outcome.status not in unfinished)
             if error:
                 raise error
             statuses = {change.seq: outcome.status for outcome in outcomes for change in outcome.changes}
             for row in rows:
-                if (status := statuses.get(row.change.seq, "again")) in going_on:
+                if (status := statuses.get(row.change.seq, "again")) in unfinished:
                     row.change = row.change._replace(in_doubt=True, found=None, receipt=None)
                     row.steps_done = 0 if status == "again" else receipt.step or receipt.tried or 0
                     left.append(row)
@@ -147,7 +147,7 @@ class Endpoints:
         return outcomes, None
 
 
-def _joined(outcomes: Iterable[Outcome]) -> Iterator[Outcome]:
+def _merge_successes(outcomes: Iterable[Outcome]) -> Iterator[Outcome]:
     """Neighbours that say no more than that they succeeded become one, which is far cheaper to record."""
     for is_bare, group in groupby(outcomes, lambda outcome: outcome[1:] == _BARE_SUCCESS):
         if is_bare:
@@ -165,7 +165,7 @@ def _logging_to(log: WriteLog) -> Iterator[None]:
         current_log.reset(token)
 
 
-def _going_on(receipt: Receipt) -> tuple[str, ...]:
+def _unfinished_statuses(receipt: Receipt) -> tuple[str, ...]:
     """The results after which a row is routed further. Having no result counts as `again`."""
     if receipt.step is not None:
         return ("again", "skipped", "succeeded")

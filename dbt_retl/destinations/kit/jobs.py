@@ -95,14 +95,14 @@ class Jobs:
     def status(self, job: Job) -> Any:
         """What `poll` gave once the job had ended. None only for a job that is not waited for."""
         if job.id not in self._statuses:
-            self._statuses[job.id] = self.wait(job) if job.wait else self._look(job)
+            self._statuses[job.id] = self.wait(job) if job.wait else self._poll_once(job)
         return self._statuses[job.id]
 
     def wait(self, job: Job) -> Any:
         waited, pause = 0.0, job.pause
         while waited < LONGEST_JOB:
             self._context.sleep(pause)
-            if (status := self._look(job)) is not None:
+            if (status := self._poll_once(job)) is not None:
                 return status
             waited += pause
             # Each look costs a request.
@@ -133,7 +133,7 @@ class Jobs:
         for position, start in enumerate(range(0, len(digests), _DIGEST)):
             self._noted[digests[start : start + _DIGEST]] = Receipt(job.id, job.wait, None, position, size)
 
-    def _look(self, job: Job) -> Any:
+    def _poll_once(self, job: Job) -> Any:
         try:
             with reading_replies():
                 return self._poll(job)

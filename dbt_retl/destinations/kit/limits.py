@@ -42,21 +42,21 @@ class Limit:
     def run(self, call: Callable[[], Any], items: Sequence[Any]) -> Iterator[Any]:
         """The results of one call, as they come. The client holds its requests to this limit, and not the caller's."""
         number(items)
-        holding = Holding(self, items)
-        with holding:
+        scope = LimitScope(self, items)
+        with scope:
             results = as_results(call())
         if not isinstance(results, Iterator):
             yield from results
             return
         while True:
-            with holding:
+            with scope:
                 result = next(results, _END)
             if result is _END:
                 return
             yield result
 
 
-class Holding:
+class LimitScope:
     """Within it, requests are held to the limit, and a write that is accepted counts for these items."""
 
     def __init__(self, limit: Limit, items: Sequence[Any]) -> None:
@@ -65,12 +65,12 @@ class Holding:
 
     def __enter__(self) -> None:
         self._token = current_limit.set(self._limit)
-        self._outer = self._log.turn_to(self._items) if self._log else ()
+        self._outer = self._log.switch_to(self._items) if self._log else ()
 
     def __exit__(self, *_: object) -> None:
         current_limit.reset(self._token)
         if self._log:
-            self._log.turn_to(self._outer)
+            self._log.switch_to(self._outer)
 
 
 class WriteLog:
@@ -82,7 +82,7 @@ class WriteLog:
         self._writes = context.writes()
         self._held: Sequence[Row] = ()
 
-    def turn_to(self, rows: Sequence[Row]) -> Sequence[Row]:
+    def switch_to(self, rows: Sequence[Row]) -> Sequence[Row]:
         """Gives the rows that were held until now."""
         held, writes = self._held, self._context.writes()
         if writes > self._writes:

@@ -36,7 +36,7 @@ class Router:
         """The rows that were looked up, and have no record."""
         self._old: dict[int, list[Target]] = {}
         """What is to be renamed or deleted before a row's last request."""
-        self._begun: set[int] = set()
+        self._partly_written: set[int] = set()
         """The rows of which a part has landed."""
 
     def send(self, changes: Sequence[Change]) -> Iterator[Outcome]:
@@ -45,21 +45,21 @@ class Router:
                 if outcome.status == "skipped" and not outcome.changes[0].must_exist:
                     # What the row belongs to, such as the person for a list, may yet be created.
                     outcome = outcome._replace(status="waiting", error="There is no such record.")
-                yield from self._with_earlier_steps(outcome) if self._begun else (outcome,)
+                yield from self._with_earlier_steps(outcome) if self._partly_written else (outcome,)
         except Exception:
-            if self._begun:
+            if self._partly_written:
                 self._resource.context.wrote()
             raise
 
     def _with_earlier_steps(self, outcome: Outcome) -> Iterator[Outcome]:
-        begun = [change for change in outcome.changes if change.seq in self._begun]
-        if others := [change for change in outcome.changes if change.seq not in self._begun]:
+        partial = [change for change in outcome.changes if change.seq in self._partly_written]
+        if others := [change for change in outcome.changes if change.seq not in self._partly_written]:
             yield outcome._replace(changes=others)
-        if begun:
-            self._begun.difference_update(change.seq for change in begun)
+        if partial:
+            self._partly_written.difference_update(change.seq for change in partial)
             # A row that is only sent again would forget that a part has landed.
             status = "waiting" if outcome.status == "again" else outcome.status
-            yield outcome._replace(changes=begun, status=status, in_doubt=status != "succeeded", not_found=False)
+            yield outcome._replace(changes=partial, status=status, in_doubt=status != "succeeded", not_found=False)
 
     def _route(self, changes: Sequence[Change]) -> Iterator[Outcome]:
         rows = yield from self._decode(changes)
@@ -97,14 +97,14 @@ class Router:
                 yield row.invalid(row.problem)._replace(in_doubt=True)
             else:
                 rows.append(row)
-                self._begun.update([row.change.seq] if row.steps_done else [])
+                self._partly_written.update([row.change.seq] if row.steps_done else [])
         return rows
 
     def _append(self, rows: list[Row]) -> Iterator[Outcome]:
         if self._finds and (self._key.unique or self._resource.sync.match_is_key):
-            doubted = [row for row in rows if row.change.in_doubt]
-            found = finding.find(self._resource, self._key, [row.key for row in doubted], ())
-            landed = {row: records[0] for row, records in zip(doubted, found, strict=True) if records}
+            in_doubt = [row for row in rows if row.change.in_doubt]
+            found = finding.find(self._resource, self._key, [row.key for row in in_doubt], ())
+            landed = {row: records[0] for row, records in zip(in_doubt, found, strict=True) if records}
             yield from (row.succeeded(record.id) for row, record in landed.items())
             rows = [row for row in rows if row not in landed]
         yield from self._endpoints.call("append", rows)
@@ -112,8 +112,8 @@ class Router:
     def _locate(self, rows: list[Row]) -> Step:
         """Sets each row's record, and notes what it has under former values."""
         with reading_replies():
-            sought = [row for row in rows if self._finds and self._resource.needs_lookup(row)]
-        found = finding.look_up(self._resource, self._key, sought)
+            to_find = [row for row in rows if self._finds and self._resource.needs_lookup(row)]
+        found = finding.look_up(self._resource, self._key, to_find)
         settled: dict[Row, Outcome] = {}
         with reading_replies():
             for row in rows:
@@ -168,7 +168,7 @@ class Router:
         if reason := erasure(self._resource):
             yield from (row.rejected(f"It was not deleted, as {reason}") for row in rows)
             return
-        rows = yield from self._leave_old_values("delete", rows)
+        rows = yield from self._retire_old_values("delete", rows)
         yield from self._endpoints.call("delete", rows)
 
     def _write(self, rows: list[Row]) -> Iterator[Outcome]:
@@ -187,8 +187,8 @@ class Router:
         # Updates go first: a rename may free a unique value that a new record takes.
         missed = yield from self._update(groups["update"])
         while retried := [row for row in missed if self._next_value(row)]:
-            spent = set(missed) - set(retried)
-            missed = [row for row in missed if row in spent] + (yield from self._update(retried))
+            exhausted = set(missed) - set(retried)
+            missed = [row for row in missed if row in exhausted] + (yield from self._update(retried))
         for row in missed:
             row.record = row.old_key = None
             if row.change.must_exist:
@@ -211,9 +211,9 @@ class Router:
     def _rename(self, rows: list[Row]) -> Step:
         resource, key = self._resource, self._key
         if key.on_change == "replace":
-            return (yield from self._leave_old_values("delete", rows))
+            return (yield from self._retire_old_values("delete", rows))
         if key.on_change == "rename" and resource.has("rename"):
-            return (yield from self._leave_old_values("rename", rows))
+            return (yield from self._retire_old_values("rename", rows))
         routed = []
         for row in rows:
             if not self._old.get(row.change.seq):
@@ -240,7 +240,7 @@ class Router:
             return False
         return True
 
-    def _leave_old_values(self, name: str, rows: list[Row]) -> Step:
+    def _retire_old_values(self, name: str, rows: list[Row]) -> Step:
         """Renames or deletes what the rows have under former values, one value a round."""
         while moving := [row for row in rows if self._old.get(row.change.seq)]:
             done = min(row.steps_done for row in moving)
@@ -255,7 +255,7 @@ class Router:
                     continue
                 stopped.difference_update(seqs)
                 if outcome.status == "succeeded" and not outcome.not_found:
-                    self._begun.update(seqs)
+                    self._partly_written.update(seqs)
                     self._old.update({seq: [] for seq in seqs if name == "rename"})
             for row in due.values():
                 row.steps_done += 1

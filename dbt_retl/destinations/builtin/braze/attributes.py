@@ -125,11 +125,11 @@ class Attributes(Users):
 
     @limit(rows=75, bytes=3_900_000)
     def upsert(self, rows: list[Row]) -> Iterator[Outcome]:
-        reply, errors, loose = self.track("attributes", {"attributes": list(map(self._item, rows))})
+        reply, errors, has_unplaced = self.track("attributes", {"attributes": list(map(self._item, rows))})
         # Braze may have applied the object's other fields.
         yield from (rows[index].rejected(cause, in_doubt=reply.ok) for index, cause in errors.items())
         accepted(reply)
-        if loose:
+        if has_unplaced:
             raise BatchRefused(reply.summary())
         if errors or any(row.record for row in rows):
             yield from (row.succeeded() for row in rows if row.position not in errors)

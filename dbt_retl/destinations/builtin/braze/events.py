@@ -48,10 +48,10 @@ class Events(Users):
             # An event alone may not create an alias's profile. Attributes do, and are processed first.
             aliases = map(self.named, dict.fromkeys(row.key for row in rows))
             body["attributes"] = [{"user_alias": alias, "_update_existing_only": False} for alias in aliases]
-        reply, errors, loose = self.track("events", body)
+        reply, errors, has_unplaced = self.track("events", body)
         yield from (rows[index].rejected(cause, in_doubt=reply.ok) for index, cause in errors.items())
         rest = [row for index, row in enumerate(rows) if index not in errors]
-        if accepted(reply).get("events_processed", 0 if loose else len(rest)) >= len(rest):
+        if accepted(reply).get("events_processed", 0 if has_unplaced else len(rest)) >= len(rest):
             yield all_succeeded(rest)
         else:
             # Splitting would record the good events again and again.

@@ -53,11 +53,11 @@ class Users(kit.Resource[BrazeSettings, BrazeOptions]):
         reply = self.http.post("users/track", json=body, accept=[400])
         errors = (reply.json() or {}).get("errors") or []
         placed: dict[int, str] = {}
-        loose = False
+        has_unplaced = False
         for error in errors if isinstance(errors, list) else [errors]:
             if not isinstance(error, dict) or (index := error.get("index", -1)) not in range(len(body[array])):
-                loose = True
+                has_unplaced = True
             elif error.get("input_array", array) == array:
                 cause = exact_json.as_text(error.get("type", error))
                 placed[index] = f"{placed[index]}; {cause}" if index in placed else cause
-        return reply, placed, loose
+        return reply, placed, has_unplaced

@@ -118,10 +118,10 @@ class Records(Objects):
 
     def _write(self, verb: str, rows: list[Row], targets: Mapping[Row, Json]) -> Iterator[Outcome]:
         try:
-            written, refused, nameless = self._send(verb, targets) if targets else ({}, {}, [])
+            written, refused, unattributed = self._send(verb, targets) if targets else ({}, {}, [])
         except Refused as refusal:
-            written, refused, nameless = {}, {}, [refusal.reply.json()]
-        if verb == "upsert" and any(sign in str(nameless) for sign in _NO_UPSERTS):
+            written, refused, unattributed = {}, {}, [refusal.reply.json()]
+        if verb == "upsert" and any(sign in str(unattributed) for sign in _NO_UPSERTS):
             self._upserts = False
         written |= {row: row.id for row in rows if row not in targets}
         # Nothing is yielded before these steps, so that the rows are in doubt if one is cut off.
@@ -134,16 +134,16 @@ class Records(Objects):
                 yield row.rejected(unfinished[row], in_doubt=True) if row in unfinished else row.succeeded(written[row])
             elif (verb == "update" and not row.record) or (verb == "upsert" and not self._upserts):
                 again.append(row.change)
-            elif error := refused.get(row) or (verb == "create" and _lacks(row, nameless)):
+            elif error := refused.get(row) or (verb == "create" and _lacks(row, unattributed)):
                 yield row.rejected(error)
             else:
-                unexplained = bool(nameless)
+                unexplained = bool(unattributed)
         if again:
             # The stored ID may be stale, or upserts are refused, so these rows now go by what a lookup finds.
             self._rerouted.update(change.seq for change in again)
             yield from self.destination.send(again)
         if unexplained:
-            raise BatchRefused(reason(*nameless))
+            raise BatchRefused(reason(*unattributed))
 
     def _send(self, verb: str, targets: Mapping[Row, Json]) -> tuple[dict[Row, str], dict[Row, str], list[Json]]:
         """The written rows with their IDs, the refused ones with their reasons, and the errors that name no row."""
@@ -156,26 +156,28 @@ class Records(Objects):
         results, failures = batch(self.http, self.path, verb, inputs)
         named = {by.folded(targets[row].get("id", row.key)): row for row in targets}
         refused: dict[Row, str] = {}
-        nameless, written, strays = [], {}, set()
+        unattributed, written, unmatched_ids = [], {}, set()
         for error in failures:
             blamed = [traced[each] for each in context(error, "objectWriteTraceId") if each in traced]
             blamed = blamed or [named[name] for name in map(by.folded, context(error, "ids")) if name in named]
             refused |= dict.fromkeys(blamed, reason(error))
-            nameless += [] if blamed else [error]
+            unattributed += [] if blamed else [error]
         for result in results:
             id, owner = str(result["id"]), traced.get(result.get("objectWriteTraceId", ""))
             if not (owner := owner or named.get(id if verb == "update" else keys_of(record_of(result), by)[0])):
-                strays.add(id)
+                unmatched_ids.add(id)
             elif owner not in refused:
                 written[owner] = id
-        if strays:
+        if unmatched_ids:
             # Results need hold neither trace ID nor key, so ask whose they are.
             left = {row.key: row for row in targets if row not in written and row not in refused}
-            written |= {left[key]: each.id for key, each in self.matches(list(left), by.name) if each.id in strays}
+            written |= {
+                left[key]: each.id for key, each in self.matches(list(left), by.name) if each.id in unmatched_ids
+            }
         failed = targets.keys() - written.keys() - refused.keys()
-        if len(failed) == len(nameless) and len(set(map(reason, nameless))) == 1:
-            return written, refused | dict.fromkeys(failed, reason(*nameless)), []
-        return written, refused, nameless
+        if len(failed) == len(unattributed) and len(set(map(reason, unattributed))) == 1:
+            return written, refused | dict.fromkeys(failed, reason(*unattributed)), []
+        return written, refused, unattributed
 
     def _move_stages_back(self, written: Mapping[Row, str]) -> dict[Row, str]:
         """HubSpot accepts an earlier lifecycle stage and ignores it, unless the stage is cleared first."""

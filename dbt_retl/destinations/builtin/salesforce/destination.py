@@ -79,7 +79,7 @@ class Salesforce(ResourceDestination[SalesforceSettings, SalesforceOptions]):
         if unclear:
             yield from super().send(unclear)
 
-    def spare_quota(self) -> None:
+    def check_quota(self) -> None:
         """Comes before new work. A job that has started is still followed to its end."""
         (used, allowed), reserve = self._usage, self.settings.quota_reserve
         if allowed and used * 100 >= allowed * (100 - reserve):

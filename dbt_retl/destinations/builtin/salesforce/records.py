@@ -89,16 +89,16 @@ class Records(Readable):
             except Invalid as error:
                 raise Invalid(f"{self._by}: {error}") from None
         # A delete goes by the ID alone, so another object's ID would delete that object's record.
-        if self._by == "Id" and not self._is_ours(row.key):
+        if self._by == "Id" and not self._is_own_id(row.key):
             raise Invalid(f"Id: '{row.key}' is not the ID of a {self.object}. Correct it in the model.")
         row.former = () if self._by == "Id" else row.former
 
-    def _is_ours(self, id: str | None) -> bool:
+    def _is_own_id(self, id: str | None) -> bool:
         return id is not None and id.startswith(self.described.get("keyPrefix") or "")
 
     def can_upsert(self, row: Row) -> bool:
         # A stored ID spares a search, and still leads to a record whose match value someone has edited.
-        return self._upserts and not (row.change.in_doubt or self._is_ours(row.change.record_id))
+        return self._upserts and not (row.change.in_doubt or self._is_own_id(row.change.record_id))
 
     def needs_lookup(self, row: Row) -> bool:
         change = row.change
@@ -192,7 +192,7 @@ class Records(Readable):
 
     @limit(rows=MOST_RECORDS)
     def _save(self, rows: list[Row], operation: str) -> Iterator[Outcome]:
-        self.destination.spare_quota()
+        self.destination.check_quota()
         if operation == "delete":
             ids = ",".join(row.item["Id"] for row in rows)
             reply = self.http.delete("composite/sobjects", params={"allOrNone": "false", "ids": ids})
@@ -207,7 +207,7 @@ class Records(Readable):
         )
 
     def _start(self, operation: str, rows: list[Row]) -> Iterator[Outcome | Job]:
-        self.destination.spare_quota()
+        self.destination.check_quota()
         spec = {"object": self.object, "operation": operation, "contentType": "CSV", "lineEnding": "LF"}
         spec |= {"externalIdFieldName": self._by} if operation == "upsert" else {}
         reply = self.http.post("jobs/ingest", json=spec, accept=[400, 404])
@@ -271,24 +271,24 @@ class Records(Readable):
 
 def _outcomes(results: Iterable[tuple[Row, str | None, str | None]], of_job: bool = False) -> Iterator[Outcome]:
     """Each result has the record's ID, or an error in the form `CODE: message`."""
-    trouble: Fatal | BatchRefused | None = None
+    failure: Fatal | BatchRefused | None = None
     for row, id, error in results:
         if error is None:
             yield row.succeeded(id)
         elif (code := error.partition(":")[0]) == "STORAGE_LIMIT_EXCEEDED":
-            trouble = Fatal(f"The Salesforce org is full ({error}). Free some storage, then run again.")
+            failure = Fatal(f"The Salesforce org is full ({error}). Free some storage, then run again.")
             yield row.again(error)
         elif code in _AUTOMATION and any(sign in error for sign in _LIMITS):
             # Limits on triggers and flows are for a whole request, so fewer records may pass.
-            trouble = trouble or BatchRefused(error)
+            failure = failure or BatchRefused(error)
             if of_job:
                 yield row.again(error)
         elif code in _BUSY or (code in _AUTOMATION and "UNABLE_TO_LOCK_ROW" in error):
             yield row.again(error)
         else:
             yield row.waiting(error) if code in _LATER else row.rejected(error)
-    if trouble:
-        raise trouble
+    if failure:
+        raise failure
 
 
 def _error(answer: dict[str, Any]) -> str:

@@ -136,7 +136,7 @@ class Readable(Resource[SalesforceSettings, SalesforceOptions]):
             yield f"{start}{','.join(literals)})"
 
     def _rows(self, urls: Sequence[str]) -> Iterator[dict[str, Any]]:
-        self.destination.spare_quota()
+        self.destination.check_quota()
         try:
             for page in self._together(urls) if urls[1:] else [self.http.get(self._on_host(urls[0])).json()]:
                 yield from page["records"]
