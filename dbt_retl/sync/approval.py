@@ -1,7 +1,7 @@
 """Whether a held plan has been approved: itself, or through an earlier plan that held as much."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 
 from dbt_retl.store.corrections import find_plan
@@ -31,30 +31,56 @@ class Approvals:
         return self._plan.plan_id in self._ids
 
     @cached_property
-    def _earlier(self) -> list[str]:
+    def _earlier(self) -> list[Plan]:
         plans = filter(None, (find_plan(self._store, id) for id in sorted(self._ids)))
-        return [
-            plan.plan_id for plan in plans if (plan.sync_name, plan.block) == (self._plan.sync_name, self._plan.block)
-        ]
+        return [plan for plan in plans if (plan.sync_name, plan.block) == (self._plan.sync_name, self._plan.block)]
 
     def cover_brakes(self) -> bool:
         """Those that the hook found: each of the records that one holds must have been held the same way."""
-        return self.is_outright or (bool(self._plan.held_by) and all(map(self._covers_brake, self._plan.held_by or ())))
+        brakes = self._plan.held_by or []
+        return self.is_outright or (bool(brakes) and all(map(self._covers_brake, brakes)))
 
     def _covers_brake(self, name: str) -> bool:
+        if not _has_rows(self._plan):
+            # A full refresh of no rows empties the dataset, which approving a plan with rows does not allow.
+            return self._use_first(
+                plan for plan in self._earlier if name in (plan.held_by or ()) and not _has_rows(plan)
+            )
         if name in _HELD_ROWS:
             return self._cover(_HELD_ROWS[name], exactly=False)
-        label, has = json.dumps(name.removeprefix("max_blanks ")), self._store.warehouse.contains
-        blanked = f"({has('fields')} or {has('fields')}) and not ({has('previous_fields')} or {has('previous_fields')})"
-        return self._cover(blanked, [f"{label}:null", f'{label}:""'] * 2, exactly=False)
+        return self._cover(*_blanking(name.removeprefix("max_blanks ")), exactly=False)
 
     def cover_changes(self, seqs: Sequence[int] | None = None) -> bool:
         """The changes, by default all, must have been in the earlier plan with the same values."""
-        return self.is_outright or self._cover(_SENT if seqs is None else among_seqs(seqs), exactly=True)
+        if self.is_outright:
+            return True
+        if seqs is None and not _has_rows(self._plan):
+            return self._use_first(self._earlier)
+        return self._cover(_SENT if seqs is None else among_seqs(seqs), exactly=True)
 
     def _cover(self, where: str, params: Sequence[str] = (), *, exactly: bool) -> bool:
-        for id in self._earlier:
-            if is_within(self._store, self._plan.plan_id, id, where, params, exactly):
-                self.used.add(id)
-                return True
-        return False
+        store, plan_id = self._store, self._plan.plan_id
+        return self._use_first(
+            plan for plan in self._earlier if is_within(store, plan_id, plan.plan_id, where, params, exactly)
+        )
+
+    def _use_first(self, covering: Iterable[Plan]) -> bool:
+        plan = next(iter(covering), None)
+        if plan:
+            self.used.add(plan.plan_id)
+        return plan is not None
+
+
+def _has_rows(plan: Plan) -> bool:
+    return bool(plan.inserts or plan.updates or plan.deletes)
+
+
+def _blanking(field: str) -> tuple[str, list[str]]:
+    """The condition, with its parameters, that a change blanks a field of this name at any depth.
+
+    The name can stand more than once, so its blanks are counted: each one makes the text a character shorter.
+    """
+    label = json.dumps(field)
+    count = "length({0}) - length(replace(replace({0}, ?, ?), ?, ?))"
+    shortening = [f"{label}:null", f"{label}:nul", f'{label}:""', f'{label}:"']
+    return f"{count.format('fields')} > {count.format('previous_fields')}", shortening * 2

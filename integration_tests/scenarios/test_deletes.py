@@ -96,3 +96,53 @@ def test_over_ten_thousand_deletes_are_held_however_small_the_share(pg_shop):
         pg_shop.sql(f"delete from raw.contacts where id <= {deletes}")
         pg_shop.build()
         assert pg_shop.newest_plan("status, deletes") == (status, deletes)
+
+
+def test_an_approval_of_a_hold_with_no_rows_outlasts_a_build(pg_shop, receiver):
+    receiver.tables["contacts"].append({"email": "old@example.com", "plan": None})
+    pg_shop.sync(mode="full_refresh", options={"clear": "DELETE contacts"})
+    pg_shop.build()
+    [with_rows] = pg_shop.newest_plan("plan_id")
+    pg_shop.rows()
+    pg_shop.build()
+    to_empty = approval(pg_shop.run("--approve", with_rows, code=1))
+    pg_shop.build()
+    pg_shop.run("--approve", to_empty)
+    assert receiver.values() == {}
+
+    pg_shop.deliver(A)
+    pg_shop.rows()
+    pg_shop.build()
+    pg_shop.run("--approve", to_empty, code=1)
+    assert receiver.values() == {A[1]: "free"}
+
+
+def test_an_approval_to_start_afresh_with_nothing_to_send_outlasts_a_build(pg_shop, receiver):
+    pg_shop.sync(mode="delete_only")
+    pg_shop.deliver()
+    pg_shop.sync(mode="delete_only", name="leavers")
+    pg_shop.build()
+    to_start = approval(pg_shop.run(code=1))
+    pg_shop.build()
+    pg_shop.run("--approve", to_start)
+    assert pg_shop.deliver(A, B) == [("delete", C[1])]
+
+
+def test_an_approval_to_blank_a_field_covers_those_records_alone(pg_shop, receiver):
+    """The field's name stands twice, and in the third record one of the two is blank from the start."""
+    pg_shop.write("models/contacts.sql", "select *, case when id < 3 then 'free' end as trial from raw.contacts")
+    pg_shop.sync(max_blanks=0, fields={"catégorie": "plan", "trial": {"object": {"catégorie": "trial"}}})
+    pg_shop.deliver()
+    pg_shop.rows((1, A[1], None), (2, B[1], None), C)
+    pg_shop.build()
+    for_two = approval(pg_shop.run(code=1))
+
+    pg_shop.rows((1, A[1], None), B, (3, C[1], None))
+    pg_shop.build()
+    pg_shop.run("--approve", for_two, code=1)
+    assert receiver.sent() == []
+
+    pg_shop.rows((1, A[1], ""), B, C)
+    pg_shop.build()
+    pg_shop.run("--approve", for_two)
+    assert receiver.sent() == [("update", A[1])]
