@@ -166,8 +166,7 @@ class _SyncCheck:
 
     def _bind(self, warehouse: Warehouse) -> BoundBlock:
         sync, check = self._sync, self._check
-        adapter = check.project.manifest.metadata.get("adapter_type", "")
-        table = ModelTable(warehouse, sync.node, adapter, sync.block.where)
+        table = ModelTable.of_sync(warehouse, check.project.manifest, sync)
         state = check.statuses.get(sync.name, SyncStatus(sync.name)).state
         bound = BoundBlock(sync, table, (state and state.model_columns) or {}, self._unsure)
         self._findings.add(bound.column_problems())

@@ -194,4 +194,4 @@ def _shared_things(sync: Sync, manifest: Manifest) -> Sequence[tuple[str, str]]:
     if object_of(sync) and sync.mode.writes and not sync.mode.events:
         # Two destinations can be one account.
         things.append(("object", object_of(sync)))
-    return [("file", "")] if manifest.metadata.get("adapter_type") == "duckdb" else things
+    return [("file", "")] if manifest.adapter == "duckdb" else things

@@ -95,6 +95,10 @@ class Manifest:
             raise ConfigError(f"{path}: not a whole dbt manifest. Run `dbt parse` to write it again.") from None
 
     @property
+    def adapter(self) -> str:
+        return str(self.metadata.get("adapter_type", ""))
+
+    @property
     def home(self) -> Node:
         """The audit model beside which the state is stored."""
         if "model.dbt_retl.retl_runs" not in self.nodes:

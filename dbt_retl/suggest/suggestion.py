@@ -55,7 +55,7 @@ def suggest(project: ProjectFiles, model: str, destination: str | None, object: 
         if found.objects is not None and not found.object:
             return found
         with connect(project.profile) as warehouse:
-            columns = ModelTable(warehouse, node, project.manifest.metadata.get("adapter_type", "")).kinds
+            columns = ModelTable(warehouse, node, project.manifest.adapter).kinds
         if not own and syncs:
             written = {"name": "_".join(words(f"{node['name']} {target.name} {found.object}"))[:54], **written}
         written["primary_key"] = written.get("primary_key") or _primary_key(node, syncs, columns)

@@ -106,7 +106,7 @@ def _erase(store: Store, trace: Trace, sync: Sync | None) -> list[str]:
 def _is_in_model(project: ProjectFiles, store: Store, sync: Sync, values: list[str]) -> bool:
     # A model that is not built, or a faulty block, has no rows to speak of.
     with suppress(RetlError):
-        table = ModelTable(store.warehouse, sync.node, project.manifest.metadata.get("adapter_type", ""))
+        table = ModelTable.of_sync(store.warehouse, project.manifest, sync)
         columns = [table.find(part.column) for part in sync.block.matches]
         return bool(values) and table.has_row([column for column in columns if column], values)
     return False

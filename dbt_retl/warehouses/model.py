@@ -3,11 +3,11 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from dbt_retl.destinations.contract import Kind
 from dbt_retl.errors import ConfigError
-from dbt_retl.project.manifest import Node
+from dbt_retl.project.manifest import Manifest, Node, Sync
 from dbt_retl.warehouses.base import Warehouse
 
 EXAMPLES = 3
@@ -55,6 +55,11 @@ class ModelTable:
         stored = {warehouse.shown_name(name, types): name for name in types}
         self._quoted = {shown: f"m.{warehouse.quote(name)}" for shown, name in stored.items()}
         self.kinds = {shown: kind_of(types[name], adapter) for shown, name in stored.items()}
+
+    @classmethod
+    def of_sync(cls, warehouse: Warehouse, manifest: Manifest, sync: Sync) -> Self:
+        """With only the rows that meet the sync's `where`."""
+        return cls(warehouse, sync.node, manifest.adapter, sync.block.where)
 
     def find(self, column: str) -> str | None:
         """The column as the warehouse spells it."""

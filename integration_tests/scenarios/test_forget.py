@@ -1,7 +1,7 @@
 """After `forget`, the package's tables hold nothing of the person, and everyone else is as they were."""
 
 from integration_tests.fakes.receiver import READS
-from integration_tests.shop import BLOCK, B, C
+from integration_tests.shop import BLOCK, A, B, C
 
 PERSON = ("key-of-jo", "jo.old@example.com", "jo.new@example.com", "plan-of-jo", "jo's own note")
 KEY = "case when id = 1 then 'key-of-jo' else 'k' || cast(id as {{ dbt.type_string() }}) end"
@@ -81,3 +81,11 @@ def test_a_number_is_no_one_elses_and_every_trace_of_an_odd_address_goes(pg_shop
     shop.retl("forget", "1", "-s", "firms", "--yes")
     assert "zoë" not in str(shop.stored()).lower()
     assert shop.deliver(B) == []
+
+
+def test_a_person_whom_where_rules_out_has_left_the_model(pg_shop):
+    pg_shop.sync(where="plan = 'free'")
+    pg_shop.deliver()
+    pg_shop.deliver((1, A[1], "opted out"), B)
+    assert "still has the person" not in pg_shop.retl("forget", A[1], "--yes")
+    assert "still has the person" in pg_shop.retl("forget", B[1], "--yes")

@@ -157,3 +157,15 @@ def test_keys_can_be_hashed_or_composite_and_secrets_stay_hidden(pg_shop, receiv
     assert trial(shop, "--key", '[2, "b@example.com"]', sync="both")["primary_key"] == f'[2,"{digest}"]'
     assert trial(shop, "--key", f'[2,"{digest}"]', sync="both")["repeat"]
     assert receiver.sent() == [("insert", digest), ("update", digest)]
+
+
+def test_a_row_that_where_has_ruled_out_is_never_the_sample(pg_shop, receiver):
+    pg_shop.sync(where="plan = 'free'")
+    pg_shop.deliver()
+    pg_shop.deliver((1, A[1], "opted out"), B)
+    trial(pg_shop)
+    assert receiver.sent() == [("update", B[1])]
+
+    pg_shop.deliver((1, A[1], "opted out"), (2, B[1], "opted out"))
+    assert "no row to send was found" in pg_shop.retl("test", "contacts", code=2)
+    assert receiver.sent() == []

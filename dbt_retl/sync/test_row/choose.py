@@ -43,7 +43,7 @@ def pending_change(project: ProjectFiles, store: Store, sync: Sync, plan: Plan, 
     return change
 
 
-def delivered_keys(store: Store, sync: Sync, key: str | None) -> list[str]:
+def delivered_keys(project: ProjectFiles, store: Store, sync: Sync, key: str | None) -> list[str]:
     """The stored keys among which to look for a row to send again."""
     block = sync.block
     if not sync.mode.updates:
@@ -53,7 +53,7 @@ def delivered_keys(store: Store, sync: Sync, key: str | None) -> list[str]:
     if key is not None:
         return key_spellings(key)
     # From the model, as the state also holds rows that have left it, whose records may have been erased.
-    table = ModelTable(store.warehouse, sync.node)
+    table = ModelTable.of_sync(store.warehouse, project.manifest, sync)
     columns = [table.find(column) or "" for column in block.primary_key]
     rows = table.sample(columns, _SAMPLE_ROWS) if all(columns) else []
     texts = [str(row[0]) if len(row) == 1 else exact_json.dumps(list(row)) for row in rows]

@@ -42,7 +42,7 @@ def send_test_row(
         )
     plan, run_id = guards.admit(project, sync, store.status(sync.name), store), str(uuid4())
     pending = pending_change(project, store, sync, plan, key)
-    change = pending or delivered_change(store, sync, plan, delivered_keys(store, sync, key), run_id)
+    change = pending or delivered_change(store, sync, plan, delivered_keys(project, store, sync, key), run_id)
     if change is None:
         lacks = "no row to send was found" if key is None else "no pending or delivered row has that key"
         raise ConfigError(
