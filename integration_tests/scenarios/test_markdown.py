@@ -66,7 +66,8 @@ def test_a_comment_has_counts_fields_requests_and_samples_only_on_request(shop, 
 
 def test_every_destination_is_estimated_with_no_settings_and_a_large_plan_is_sampled(pg_shop):
     syncs = {
-        "braze": ({"object": "attributes"}, "140"),
+        "airtable": ({}, "2,100"),
+        "braze": ({"object": "attributes"}, "280"),
         "file": ({}, "5"),
         "google_sheets": ({}, "5"),
         "http": ({"options": {"upsert": "PUT contacts/{email}"}}, "21,000"),

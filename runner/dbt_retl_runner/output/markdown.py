@@ -15,7 +15,7 @@ MOST_CHARACTERS = 60_000
 NONE_BUILT = "This build has no synced model."
 _COUNTS = ("inserts", "updates", "deletes", "invalid")
 _MOST_FIELDS = 10
-_FOOTNOTE = "Requests are estimated as one for each batch. Lookups, retries and refused batches add more."
+_FOOTNOTE = "Requests are an estimate of the writes. Lookups, retries and refused batches add more."
 
 
 @dataclass(frozen=True)
