@@ -7,7 +7,7 @@ from uuid import uuid4
 from dbt_retl.alerts.finished import FinishedSync, FollowUp, target_for
 from dbt_retl.alerts.messages import facts, post
 from dbt_retl.check.automation import action_problem
-from dbt_retl.dbt_cloud.client import Cloud
+from dbt_retl.dbt_cloud.client import CloudClient
 from dbt_retl.errors import ConfigError, RetlError
 from dbt_retl.project.automation import PostRun
 from dbt_retl.project.files import ProjectFiles
@@ -37,7 +37,7 @@ def run_actions(
         name, runs = _name(job, webhook), [one.result for one in requesters.values()]
         try:
             if job:
-                with Cloud(project.config) as cloud:
+                with CloudClient(project.config) as cloud:
                     detail = f"started the run {cloud.start(job, 'dbt-retl, after ' + ', '.join(requesters))}."
             else:
                 event = {"event": "post_run", "event_id": str(uuid4()), "syncs": list(map(facts, runs))}

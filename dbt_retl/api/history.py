@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dbt_retl import exact_json
-from dbt_retl.store.audit import History
 from dbt_retl.store.lookup import find_row
 from dbt_retl.store.row_audit import RowAudit
+from dbt_retl.store.store import Store
 from dbt_retl.sync.status import Overview
 from dbt_retl.warehouses.base import Row
 
@@ -35,10 +35,10 @@ class RecordHistory:
         return bool(self.records or self.pending or self.history)
 
 
-def record_history(history: History, view: Overview, key: str, limit: int) -> RecordHistory:
+def record_history(store: Store, view: Overview, key: str, limit: int) -> RecordHistory:
     # A zero byte and bytes that are not UTF-8 can be in no stored key, and no driver takes them.
     key = key.encode(errors="replace").decode().replace("\0", "?")
-    store, name = history.store, view.sync.name
+    name = view.sync.name
     status = store.status(name)
     row = find_row(store, status, key)
     if row is None:

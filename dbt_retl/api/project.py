@@ -16,7 +16,6 @@ from dbt_retl.project.files import ProjectFiles
 from dbt_retl.project.manifest import Manifest, Sync
 from dbt_retl.project.selection import select as select_syncs
 from dbt_retl.redaction import redact
-from dbt_retl.store.audit import History
 from dbt_retl.store.store import open_store
 from dbt_retl.sync import reset as resets
 from dbt_retl.sync.binding import RateLimiters
@@ -102,8 +101,7 @@ class Project:
         files = self.files()
         syncs = chosen(files, select, exclude)
         with open_store(files) as store:
-            audit = History(store, files.manifest)
-            return BySync([record_history(audit, view, key, limit) for view in overviews(files, store, syncs)], [])
+            return BySync([record_history(store, view, key, limit) for view in overviews(files, store, syncs)], [])
 
     def check(
         self, select: Selection = (), exclude: Selection = (), *, offline: bool = False, threads: int = 4

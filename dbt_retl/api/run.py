@@ -40,9 +40,9 @@ def run_and_follow_up(
 def cloud_build(files: ProjectFiles, run_id: int, cancel: threading.Event, minutes: float = 360) -> "Build":
     """Waits for a dbt Cloud run to succeed, and returns what `Project.run` takes as `build`."""
     from dbt_retl.dbt_cloud.builds import await_success, download
-    from dbt_retl.dbt_cloud.client import Cloud
+    from dbt_retl.dbt_cloud.client import CloudClient
 
-    with Cloud(files.config, cancel) as cloud:
+    with CloudClient(files.config, cancel) as cloud:
         return download(cloud, await_success(cloud, cloud.run(run_id), minutes))[0]
 
 

@@ -25,7 +25,7 @@ def automation_problems(project: ProjectFiles, syncs: Sequence[Sync]) -> list[st
             _section_at_hand(config, name, model)
         except ConfigError as error:
             problems += str(error).splitlines()
-    for found in (_alert_problems(config), *(_sync_problems(project, sync) for sync in sound(syncs))):
+    for found in (_alert_problems(config), *(_sync_problems(project, sync) for sync in valid_and_enabled(syncs))):
         try:
             for problem in found:
                 problems.append(problem)
@@ -34,7 +34,7 @@ def automation_problems(project: ProjectFiles, syncs: Sequence[Sync]) -> list[st
     return list(dict.fromkeys(problems))
 
 
-def sound(syncs: Sequence[Sync]) -> Iterator[Sync]:
+def valid_and_enabled(syncs: Sequence[Sync]) -> Iterator[Sync]:
     """The syncs that are enabled and have a valid block."""
     for sync in syncs:
         with suppress(ConfigError):
@@ -106,7 +106,7 @@ def _unusable_job(config: Config, job: int) -> str | None:
 
 def _loop(project: ProjectFiles, sync: Sync, first: int) -> str | None:
     """Follows jobs to the syncs that they trigger, and those to the jobs that they start."""
-    syncs = list(sound(project.manifest.syncs))
+    syncs = list(valid_and_enabled(project.manifest.syncs))
     routes, seen = [(first, f"job {first}")], {first}
     for job, route in routes:
         if sync.block.trigger.follows(job):

@@ -16,7 +16,7 @@ _WITHOUT_DEFAULT = re.compile(r"""env_var\(\s*(?:var\s*=\s*)?["']([^"']+)["']\s*
 # Tried in turn for a setting whose variable is not set, so that the settings around it can be validated.
 _STAND_INS = ("stand-in", "https://stand-in.invalid", "1")
 
-Path = tuple[str, ...]
+KeyPath = tuple[str, ...]
 
 
 @dataclass
@@ -25,7 +25,7 @@ class CheckedTarget:
     destination_target: DestinationTarget | None = None
     """Where variables are unset it holds stand-ins, and must not be used to connect."""
     problems: list[str] = field(default_factory=list)
-    unset: dict[Path, list[str]] = field(default_factory=dict)
+    unset: dict[KeyPath, list[str]] = field(default_factory=dict)
     """The variables that each setting lacks."""
 
     @property
@@ -54,7 +54,7 @@ def check_target(config: Config, name: str, target: str) -> CheckedTarget:
     return found
 
 
-def _unset(value: Any, path: Path) -> Iterator[tuple[Path, list[str]]]:
+def _unset(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, list[str]]]:
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _unset(item, (*path, str(key)))
@@ -62,7 +62,7 @@ def _unset(value: Any, path: Path) -> Iterator[tuple[Path, list[str]]]:
         yield path, names
 
 
-def _filled(value: Any, path: Path, stand_ins: dict[Path, str]) -> Any:
+def _filled(value: Any, path: KeyPath, stand_ins: dict[KeyPath, str]) -> Any:
     if isinstance(value, dict):
         return {key: _filled(item, (*path, str(key)), stand_ins) for key, item in value.items()}
     if isinstance(value, list):
@@ -72,7 +72,7 @@ def _filled(value: Any, path: Path, stand_ins: dict[Path, str]) -> Any:
 
 def _validate(model: type[Settings], written: dict[str, Any], target: CheckedTarget) -> Settings | None:
     """None if nothing is known to be wrong, but a setting takes none of the stand-ins."""
-    stand_ins: dict[Path, str] = {}
+    stand_ins: dict[KeyPath, str] = {}
     unfit, faults = list(target.unset), []
     for stand_in in _STAND_INS:
         stand_ins |= dict.fromkeys(unfit, stand_in)
@@ -89,5 +89,5 @@ def _validate(model: type[Settings], written: dict[str, Any], target: CheckedTar
     return None
 
 
-def _keywords(path: Path) -> Path:
+def _keywords(path: KeyPath) -> KeyPath:
     return tuple(map(keyword, path))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from dbt_retl.dbt_cloud.client import ENDINGS, SUCCESS, Cloud, CloudError, CloudRun
+from dbt_retl.dbt_cloud.client import ENDINGS, SUCCESS, CloudClient, CloudError, CloudRun
 from dbt_retl.errors import ConfigError
 from dbt_retl.project.manifest import Manifest, Sync
 from dbt_retl.store.rows import Plan
@@ -30,7 +30,7 @@ class Work:
     invocations: set[str] = field(default_factory=set)
     nodes: set[str] = field(default_factory=set)
 
-    def read(self, cloud: Cloud, run: CloudRun) -> int | None:
+    def read(self, cloud: CloudClient, run: CloudRun) -> int | None:
         """Adds a run that has its steps. Returns the step whose manifest to use."""
         building = operation = None
         for step in sorted(step.index for step in run.run_steps):
@@ -92,7 +92,7 @@ class Build:
         return ExpectedPlan(only=plan.plan_id if plan and ours else "", refusal=refusal)
 
 
-def download(cloud: Cloud, run: CloudRun) -> tuple[Build, dict[str, Any]]:
+def download(cloud: CloudClient, run: CloudRun) -> tuple[Build, dict[str, Any]]:
     """The build, and its manifest as dbt wrote it."""
     run, work = run if run.run_steps else cloud.run(run.id), Work()
     step = work.read(cloud, run)
@@ -122,7 +122,7 @@ def keep(manifest: dict[str, Any], path: Path) -> None:
             partial.unlink(missing_ok=True)
 
 
-def latest_run(cloud: Cloud, job: int) -> CloudRun:
+def latest_run(cloud: CloudClient, job: int) -> CloudRun:
     _require_listed(cloud, job)
     run = next(cloud.successes(job), None)
     if run is None:
@@ -130,7 +130,7 @@ def latest_run(cloud: Cloud, job: int) -> CloudRun:
     return run
 
 
-def await_success(cloud: Cloud, run: CloudRun, minutes: float) -> CloudRun:
+def await_success(cloud: CloudClient, run: CloudRun, minutes: float) -> CloudRun:
     _require_listed(cloud, run.job_definition_id)
     if run.why_ci:
         raise CloudError(f"The dbt Cloud run {run.id} {run.why_ci}, and is never delivered. Run a deployment job.")
@@ -146,7 +146,7 @@ def await_success(cloud: Cloud, run: CloudRun, minutes: float) -> CloudRun:
     return run
 
 
-def _require_listed(cloud: Cloud, job: int) -> None:
+def _require_listed(cloud: CloudClient, job: int) -> None:
     if job not in cloud.jobs:
         listed = [str(id) for id in cloud.jobs] or ["none"]
         raise ConfigError(

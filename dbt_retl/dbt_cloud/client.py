@@ -33,7 +33,7 @@ class CloudError(RetlError):
     """dbt Cloud could not be asked, or a run of it cannot be delivered."""
 
 
-class Step(BaseModel):
+class RunStep(BaseModel):
     index: int
 
 
@@ -46,7 +46,7 @@ class CloudRun(BaseModel):
     retrying_run_id: int | None = None
     trigger: dict[str, Any] = {}
     job: dict[str, Any] = {}
-    run_steps: list[Step] = []
+    run_steps: list[RunStep] = []
 
     @model_validator(mode="before")
     @classmethod
@@ -80,7 +80,7 @@ def _judge(reply: Reply) -> None:
     judge_status(reply)
 
 
-class Cloud:
+class CloudClient:
     def __init__(self, config: Config, stop: threading.Event | None = None) -> None:
         section = config.section("dbt_cloud", DbtCloud)
         if not (section and section.base_url and section.account_id and section.token):

@@ -15,7 +15,7 @@ from dagster_dbt import DagsterDbtTranslator, DbtCliResource, DbtProject
 
 from dbt_retl.api import Project
 from dbt_retl.api.selection import Selection
-from dbt_retl.integrations.steps import Report, run_step, selector, step_name
+from dbt_retl.integrations.steps import StepReport, run_step, selector, step_name
 from dbt_retl.project.manifest import Manifest, Sync
 from dbt_retl.sync.order import Order
 
@@ -136,7 +136,7 @@ def _dbt_variable(name: str) -> str | None:
     return os.environ.get(f"DBT_ENGINE_{name}") or os.environ.get(f"DBT_{name}")
 
 
-def _events(report: Report, name: str) -> Iterator[Any]:
+def _events(report: StepReport, name: str) -> Iterator[Any]:
     for sync, facts in report.syncs.items():
         event = dg.MaterializeResult if facts["status"] == "succeeded" else dg.AssetObservation
         metadata = {label: value for label, value in facts.items() if value is not None}

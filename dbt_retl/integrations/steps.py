@@ -24,7 +24,7 @@ Log = Callable[[int, str], None]
 
 
 @dataclass
-class Report:
+class StepReport:
     syncs: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Each sync's status, counts and cause, in the order that they ended."""
     failure: str | None = None
@@ -47,9 +47,9 @@ def selector(sync: Sync) -> str:
     return "sync:" + _NOT_IN_A_NAME.sub("[!a-z0-9_]", sync.name)
 
 
-def run_step(run: Callable[..., RunResult], cancel: threading.Event, log: Log) -> Report:
+def run_step(run: Callable[..., RunResult], cancel: threading.Event, log: Log) -> StepReport:
     """`run` takes `on_event` and `cancel`, as `Project.run` does."""
-    report = Report()
+    report = StepReport()
 
     def on_event(event: SyncEvent) -> None:
         if event.kind == "started":

@@ -122,15 +122,15 @@ def _find_syncs(nodes: Mapping[str, Node]) -> list[Sync]:
     return [_sole(by_name[name]) for name in sorted(by_name)]
 
 
-def _sole(rivals: list[Sync]) -> Sync:
+def _sole(namesakes: list[Sync]) -> Sync:
     # Versions of a model share its block, and the latest one speaks for them.
-    latest = [sync for sync in rivals if str(sync.node.get("version")) == str(sync.node.get("latest_version"))]
-    if latest and len({(sync.node["package_name"], sync.model) for sync in rivals}) == 1:
-        rivals = latest
-    if len(rivals) == 1:
-        return rivals[0]
-    models = " and ".join(sorted({sync.node["unique_id"] for sync in rivals}))
-    return replace(rivals[0], fault=f"more than one sync has this name, in {models}. Give each its own `name`.")
+    latest = [sync for sync in namesakes if str(sync.node.get("version")) == str(sync.node.get("latest_version"))]
+    if latest and len({(sync.node["package_name"], sync.model) for sync in namesakes}) == 1:
+        namesakes = latest
+    if len(namesakes) == 1:
+        return namesakes[0]
+    models = " and ".join(sorted({sync.node["unique_id"] for sync in namesakes}))
+    return replace(namesakes[0], fault=f"more than one sync has this name, in {models}. Give each its own `name`.")
 
 
 def _syncs_of(node: Node) -> Iterator[Sync]:
@@ -143,8 +143,8 @@ def _syncs_of(node: Node) -> Iterator[Sync]:
         return
     blocks = [{}] if declared is None or declared is True else declared
     for own in blocks if isinstance(blocks, list) else [blocks]:
-        sound = isinstance(own, Mapping)
-        keys = {keyword(key): value for key, value in own.items()} if sound else {}
+        is_mapping = isinstance(own, Mapping)
+        keys = {keyword(key): value for key, value in own.items()} if is_mapping else {}
         block = {**({"fields": "all"} if whole_folder else {}), **folder, **keys}
-        fault = None if sound else "`retl` must be a mapping of keys to values, or a list of such mappings."
+        fault = None if is_mapping else "`retl` must be a mapping of keys to values, or a list of such mappings."
         yield Sync(str(block.get("name") or node["name"]), node, block, frozenset(folder.keys() - keys), fault)

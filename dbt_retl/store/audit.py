@@ -34,7 +34,7 @@ class DriftCheck:
     """A record has one for each field that was edited."""
 
 
-class History:
+class Audit:
     def __init__(self, store: Store, manifest: Manifest) -> None:
         self.store = store
         self._query = store.warehouse.query

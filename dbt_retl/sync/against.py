@@ -25,7 +25,7 @@ _TAIL_CHARACTERS = 2000
 
 
 @dataclass(frozen=True)
-class _Build:
+class _LastBuild:
     """The last dbt command, as its run_results.json tells."""
 
     statuses: Mapping[str, str]
@@ -64,7 +64,7 @@ def compare(project: ProjectFiles, syncs: Sequence[Sync], against: str, samples:
     return views
 
 
-def _last_build(project: ProjectFiles) -> _Build:
+def _last_build(project: ProjectFiles) -> _LastBuild:
     path = project.target_folder / "run_results.json"
     remedy = "Run `dbt build`, and then this with no other dbt command between."
     try:
@@ -74,10 +74,10 @@ def _last_build(project: ProjectFiles) -> _Build:
         raise ConfigError(f"{path} is missing or damaged, so nothing tells which models were built. {remedy}") from None
     if (command := arguments.get("which")) not in ("build", "run"):
         raise ConfigError(f"{path} is of `dbt {command}`, so it does not tell which models were built. {remedy}")
-    return _Build(statuses, arguments.get("vars") or {})
+    return _LastBuild(statuses, arguments.get("vars") or {})
 
 
-def _unplanned(project: ProjectFiles, order: Order, build: _Build, sync: Sync) -> Overview:
+def _unplanned(project: ProjectFiles, order: Order, build: _LastBuild, sync: Sync) -> Overview:
     """It is `in sync` if nothing that is known before a diff would stop it."""
     view, model = Overview(sync, None, None), sync.node["unique_id"]
     if sync.name in order.disabled:
@@ -125,7 +125,7 @@ def _has_target(store: Store, target: str) -> bool:
     return any(state.target == target for state in states_in(store))
 
 
-def _plan(project: ProjectFiles, build: _Build, names: Sequence[str], schema: str) -> None:
+def _plan(project: ProjectFiles, build: _LastBuild, names: Sequence[str], schema: str) -> None:
     """dbt makes the diff, so that it is the very one that a build makes. It leaves the build's own files alone."""
     arguments = ["run-operation", "dbt_retl.compare_with", "--args", json.dumps({"sync": names, "schema": schema})]
     arguments += ["--vars", json.dumps(build.variables), "--no-write-json"]

@@ -30,7 +30,7 @@ def pattern_of(error: str, keep: Collection[str] = ()) -> str:
 
 
 def causes_of(failures: Sequence[Row]) -> list[Cause]:
-    """From `History.failures`, the commonest first."""
+    """From `Audit.failures`, the commonest first."""
     groups: dict[tuple[str, str], list[Row]] = defaultdict(list)
     for row in failures:
         groups[row["status"], pattern_of(row["error"] or "")].append(row)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from dbt_retl.project.files import ProjectFiles
 from dbt_retl.project.manifest import Sync
-from dbt_retl.store.audit import DriftCheck, History
+from dbt_retl.store.audit import Audit, DriftCheck
 from dbt_retl.store.corrections import find_plan
 from dbt_retl.store.rows import Plan, Run
 from dbt_retl.store.store import Store
@@ -34,23 +34,27 @@ class Health:
 
 
 def check_health(project: ProjectFiles, store: Store, views: Sequence[Overview]) -> list[Health]:
-    history = History(store, project.manifest)
-    checks = history.drift_checks()
+    audit = Audit(store, project.manifest)
+    checks = audit.drift_checks()
     # Looking for failed records reads them all, which a clean run makes needless.
-    suspects = [
-        history.stored_name(view.sync.name)
+    may_have_failures = [
+        audit.stored_name(view.sync.name)
         for view in views
         if (run := view.last_run) and (run.failed or run.pending or run.status != "succeeded")
     ]
-    failures = history.failures(suspects, SAMPLES_OF_CAUSE, _FAILURES_READ) if suspects and history.has_records else []
+    failures = (
+        audit.failures(may_have_failures, SAMPLES_OF_CAUSE, _FAILURES_READ)
+        if may_have_failures and audit.has_records
+        else []
+    )
     found = []
     for view in views:
         state = store.status(view.sync.name).state
         health = Health(view, Advice(project, view.sync), checks.get(state.state_id) if state else None)
-        name = history.stored_name(view.sync.name)
+        name = audit.stored_name(view.sync.name)
         health.causes = causes_of([row for row in failures if row["sync_name"] == name])
         if view.state != "disabled":
-            problems = [*_of_plan(store, health), *_of_runs(store, health), *_of_drift(history, health)]
+            problems = [*_of_plan(store, health), *_of_runs(store, health), *_of_drift(audit, health)]
             health.problems = sorted(filter(None, problems), key=lambda problem: problem.urgency)
         found.append(health)
     return found
@@ -124,7 +128,7 @@ def _of_refusal(store: Store, health: Health, run: Run, plan: Plan) -> Problem |
     return advice.held_before(advice.hold_of(run, earlier)) if is_first_contact(store, view.sync, plan) else None
 
 
-def _of_drift(history: History, health: Health) -> Iterator[Problem]:
+def _of_drift(audit: Audit, health: Health) -> Iterator[Problem]:
     check, sync = health.drift, health.view.sync
-    if check and (check.edited or check.missing) and not history.is_repaired(check, sync.mode.rewrites):
+    if check and (check.edited or check.missing) and not audit.is_repaired(check, sync.mode.rewrites):
         yield health.advice.drifted(check.edited, check.missing, check.checked_at)

@@ -12,7 +12,7 @@ from dbt_retl.project.selection import select
 from dbt_retl.store.rows import PARK_AFTER, Plan, Run
 from dbt_retl.sync import guards
 
-Kind = Literal[
+ProblemKind = Literal[
     "mass_deletion",
     "awaiting_review",
     "held",
@@ -40,7 +40,7 @@ class Step(NamedTuple):
 @dataclass(frozen=True)
 class Problem:
     sync_name: str
-    kind: Kind
+    kind: ProblemKind
     cause: str
     """Whole sentences, of names and counts only."""
     steps: Sequence[Step]
@@ -49,7 +49,7 @@ class Problem:
 
     @property
     def urgency(self) -> int:
-        return get_args(Kind).index(self.kind)
+        return get_args(ProblemKind).index(self.kind)
 
 
 def counted(rows: int, one: str, many: str = "") -> str:
@@ -86,7 +86,7 @@ class Advice:
         see = [Step("To see what went wrong", self.command("status"))] if problem.errors else []
         return Problem(problem.sync_name, problem.kind, problem.cause, [*see, *problem.steps])
 
-    def _problem(self, kind: Kind, cause: str, *steps: Step, errors: Sequence[str | None] = ()) -> Problem:
+    def _problem(self, kind: ProblemKind, cause: str, *steps: Step, errors: Sequence[str | None] = ()) -> Problem:
         return Problem(self.sync.name, kind, f"{self.sync.name} {_sentence(cause)}", steps, [e for e in errors if e])
 
     def hold_of(self, run: Run, plan: Plan) -> str:
@@ -96,7 +96,7 @@ class Advice:
     def held(self, plan: Plan, reason: str, *, first_contact: bool, is_compared: bool) -> Problem:
         """One approval lifts every hold, so a first contact gets no command for it until it has been compared."""
         deletes = bool({"max_deletes", *(["first_plan"] if plan.deletes else [])} & set(plan.held_by or ()))
-        kind: Kind = "mass_deletion" if deletes else "awaiting_review" if first_contact else "held"
+        kind: ProblemKind = "mass_deletion" if deletes else "awaiting_review" if first_contact else "held"
         cause = f"is held because {reason}"
         if first_contact and not is_compared:
             return self._problem(kind, cause, self._look_live("To see all that it would change, and how to send it"))

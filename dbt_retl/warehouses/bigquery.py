@@ -14,7 +14,7 @@ from google.cloud import bigquery
 from dbt_retl import redaction
 from dbt_retl.project.profile import Profile
 from dbt_retl.warehouses.base import Params
-from dbt_retl.warehouses.cloud import TAG, Cloud, column_types, open_through_dbt
+from dbt_retl.warehouses.cloud import TAG, CloudWarehouse, column_types, open_through_dbt
 
 _TYPES = {bool: "BOOL", int: "INT64", float: "FLOAT64", str: "STRING", datetime: "TIMESTAMP"}
 _LABELS = {"tool": TAG}
@@ -47,7 +47,7 @@ def _named(sql: str, params: Params) -> tuple[str, list[Any]]:
     return re.sub(r"\?", name, sql) if params else sql, named
 
 
-class BigQuery(Cloud):
+class BigQuery(CloudWarehouse):
     text_type = "string"
     random = "rand()"
     collisions = ("concurrent update", "exceeded rate limits", "too many dml statements")

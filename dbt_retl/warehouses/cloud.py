@@ -65,7 +65,7 @@ def _one_line(text: object) -> str:
     return " ".join(str(text).split())
 
 
-class Cloud(Warehouse):
+class CloudWarehouse(Warehouse):
     checkpoint_seconds = 30
     cheap_statements = False
     lease_seconds: ClassVar[int] = 300
@@ -88,7 +88,7 @@ class Cloud(Warehouse):
 
     def fetch(self, sql: str, params: Params = ()) -> tuple[list[str], list[tuple[Any, ...]]]:
         log.debug("SQL: %s", _one_line(sql))
-        return self._persist(lambda: self._fetch(sql, params))
+        return self._with_retries(lambda: self._fetch(sql, params))
 
     def stream(self, sql: str, params: Params, rows: int) -> Iterator[list[tuple[Any, ...]]]:
         log.debug("SQL: %s", _one_line(sql))
@@ -101,7 +101,7 @@ class Cloud(Warehouse):
         filled = [place for place in range(len(columns)) if any(row[place] is not None for row in rows)]
         cells = [[row[place] for place in filled] for row in rows]
         for part in self._parts(cells):
-            self._persist(partial(self._append, table, [columns[place] for place in filled], part))
+            self._with_retries(partial(self._append, table, [columns[place] for place in filled], part))
 
     def _parts(self, rows: list[list[Any]]) -> Iterator[list[list[Any]]]:
         start = size = 0
@@ -113,7 +113,7 @@ class Cloud(Warehouse):
             size += width
         yield rows[start:]
 
-    def _persist(self, action: Callable[[], T]) -> T:
+    def _with_retries(self, action: Callable[[], T]) -> T:
         deadline, pause = time.monotonic() + _COLLISION_SECONDS, 1.0
         while True:
             try:

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from dbt_retl.warehouses.base import Params
-from dbt_retl.warehouses.cloud import Cloud, column_types, read_ahead
+from dbt_retl.warehouses.cloud import CloudWarehouse, column_types, read_ahead
 
 
-class Lakehouse(Cloud):
+class Lakehouse(CloudWarehouse):
     needs_compacting = True
     types: ClassVar[Mapping[type, str]]
     json_rows: ClassVar[str]

@@ -42,7 +42,7 @@ class Lease(Lock):
         self._table = table
         self._names = sorted(names)
         self._seconds = seconds
-        self._beat = seconds / _RENEWALS
+        self._renew_every = seconds / _RENEWALS
         self._token = uuid4().hex
         self._rivals: dict[str, _Claim] = {}
         self._lapsed: set[str] = set()
@@ -50,7 +50,7 @@ class Lease(Lock):
         self._lost = False
         self._cause = "the warehouse did not answer in time, or this process was paused"
         self._ended = threading.Event()
-        self._heart = threading.Thread(target=self._keep, name="retl-lease", daemon=True)
+        self._renewer = threading.Thread(target=self._keep_renewing, name="retl-lease", daemon=True)
 
     def __enter__(self) -> Self:
         try:
@@ -61,14 +61,14 @@ class Lease(Lock):
             self._withdraw(self._names)
             raise
         self.taken_at = time.monotonic()
-        self._heart.start()
+        self._renewer.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._ended.set()
         # A renewal that landed after the withdrawal would hold the syncs for another term.
-        self._heart.join(self._beat)
-        if not self._heart.is_alive():
+        self._renewer.join(self._renew_every)
+        if not self._renewer.is_alive():
             self._withdraw(self._names)
 
     @contextmanager
@@ -89,7 +89,7 @@ class Lease(Lock):
     def _is_lost(self) -> bool:
         """Once lost, lost for good: another runner may have come and gone."""
         elapsed = max(now - then for now, then in zip(_clocks(), self._renewed, strict=True))
-        if elapsed >= self._seconds - self._beat:
+        if elapsed >= self._seconds - self._renew_every:
             self._lost = True
         return self._lost
 
@@ -117,7 +117,7 @@ class Lease(Lock):
     def _outlast_rivals(self) -> None:
         """Where runners start together the earliest waits for the others to withdraw, so that one does run."""
         for look in range(_LOOKS):
-            time.sleep(look * self._beat / 60)
+            time.sleep(look * self._renew_every / 60)
             claims = self._living_claims()
             earliest = {claim.name: claim for claim in reversed(claims)}
             rivals = {claim.name: claim for claim in reversed(claims) if claim.token != self._token}
@@ -128,18 +128,18 @@ class Lease(Lock):
             if len(given_up) == len(rivals):
                 return
 
-    def _keep(self) -> None:
-        pause = self._beat
+    def _keep_renewing(self) -> None:
+        pause = self._renew_every
         while not self._ended.wait(pause) and not self._is_lost():
             asked = _clocks()
             try:
                 self._add_claims()
             except WarehouseError as error:
                 log.debug("The lease was not renewed: %s", error)
-                self._cause, pause = str(error), self._beat / 4
+                self._cause, pause = str(error), self._renew_every / 4
                 continue
             if not self._is_lost():
-                self._renewed, pause = asked, self._beat
+                self._renewed, pause = asked, self._renew_every
 
     def _withdraw(self, names: Collection[str]) -> None:
         tokens = [self._token, *sorted(self._lapsed)[:100]]

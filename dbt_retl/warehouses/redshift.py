@@ -14,7 +14,7 @@ from dbt_retl.destinations.contract import Kind
 from dbt_retl.errors import WarehouseError
 from dbt_retl.project.profile import Profile
 from dbt_retl.warehouses.base import Params, without_values
-from dbt_retl.warehouses.cloud import Cloud, inlined, open_through_dbt, read_ahead
+from dbt_retl.warehouses.cloud import CloudWarehouse, inlined, open_through_dbt, read_ahead
 
 _FETCH_ROWS = 1000
 """The most that a cluster of one node gives at a time."""
@@ -38,7 +38,7 @@ def _cause(error: dict[str, str]) -> str:
     return error["M"] if error["C"].startswith(_NOT_ABOUT_DATA) else without_values(error["M"])
 
 
-class Redshift(Cloud):
+class Redshift(CloudWarehouse):
     text_type = "varchar(65535)"
     longest_text = 65_535
     now = "cast(sysdate as timestamptz)"

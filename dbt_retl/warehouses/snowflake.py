@@ -11,7 +11,7 @@ from dbt.adapters.snowflake import SnowflakeConnectionManager, SnowflakeCredenti
 from dbt_retl.errors import WarehouseError
 from dbt_retl.project.profile import Profile
 from dbt_retl.warehouses.base import Params
-from dbt_retl.warehouses.cloud import TAG, Cloud, T, column_types, open_through_dbt
+from dbt_retl.warehouses.cloud import TAG, CloudWarehouse, T, column_types, open_through_dbt
 
 _NO_SUCH_OBJECT = 2003
 _LONGEST_STATEMENT = 3600
@@ -32,7 +32,7 @@ def _stored_name(name: str) -> str:
     return name[1:-1] if name.startswith('"') else name.upper()
 
 
-class Snowflake(Cloud):
+class Snowflake(CloudWarehouse):
     now = "cast(current_timestamp as timestamp_tz)"
     collisions = ("deadlock", "number of waiters")
 

@@ -15,7 +15,7 @@ from dbt_retl.sync.options import RunOptions
 from dbt_retl.sync.run import RunContext
 from dbt_retl.sync.run_many import run_syncs
 from dbt_retl.warehouses.base import Busy
-from dbt_retl.warehouses.cloud import Cloud
+from dbt_retl.warehouses.cloud import CloudWarehouse
 from dbt_retl.warehouses.postgres import Postgres
 from integration_tests.fakes.server import Response
 from integration_tests.processes import until
@@ -24,7 +24,7 @@ from integration_tests.shop import PostgresHouse
 COLUMNS = "name text, token text, holder text, seconds bigint, renewed_at timestamptz"
 
 
-class Leased(Cloud):
+class Leased(CloudWarehouse):
     collisions = ("concurrent update",)
 
     def __init__(self, house):

@@ -4,14 +4,14 @@ import click
 
 from dbt_retl.api import PlanResult, Project
 from dbt_retl.project.files import ProjectFiles
-from dbt_retl.store.audit import History
+from dbt_retl.store.audit import Audit
 from dbt_retl.store.store import Store
 from dbt_retl.sync.status import Overview
 from dbt_retl.warehouses import connect
 from dbt_retl_runner.commands.options import Command, output_option, project_options, selection_options
 from dbt_retl_runner.output.comparison import clipped, difference_lines
 from dbt_retl_runner.output.estimate import changed_fields, requests_for
-from dbt_retl_runner.output.markdown import NONE_BUILT, Review, comment
+from dbt_retl_runner.output.markdown import NONE_BUILT, SyncEntry, comment
 from dbt_retl_runner.output.printing import counts, headline, indented, say, say_json
 from dbt_retl_runner.output.summary import comparison_json, print_comparison
 
@@ -44,12 +44,12 @@ def _print(view: Overview, with_id: bool) -> None:
 
 def _markdown(files: ProjectFiles, result: PlanResult, against: str | None) -> str:
     with connect(files.profile) as warehouse:
-        history = History(Store(warehouse, files.manifest.home), files.manifest)
-        reviews = [
-            Review(view, requests_for(files, history, view), *changed_fields(history, view), view.samples)
+        audit = Audit(Store(warehouse, files.manifest.home), files.manifest)
+        entries = [
+            SyncEntry(view, requests_for(files, audit, view), *changed_fields(audit, view), view.samples)
             for view in result.syncs
         ]
-    return comment(against or files.profile.target, reviews, result.warnings)
+    return comment(against or files.profile.target, entries, result.warnings)
 
 
 @click.command("plan", cls=Command)

@@ -5,7 +5,7 @@ import click
 from dbt_retl.api import Project
 from dbt_retl.api.selection import chosen
 from dbt_retl.errors import ConfigError
-from dbt_retl.store.audit import History
+from dbt_retl.store.audit import Audit
 from dbt_retl.store.store import open_store
 from dbt_retl.sync.health import check_health
 from dbt_retl.sync.status import overviews, unclaimed_warnings
@@ -33,9 +33,9 @@ def command(
     files = project.files()
     syncs = chosen(files, selected, excluded)
     with open_store(files) as store:
-        history, found = History(store, files.manifest), check_health(files, store, overviews(files, store, syncs))
-        sections = gather(history, found, 0 if no_values else rows)
-        page = render(files, history, sections, unclaimed_warnings(files, store), with_rows=not no_values)
+        audit, found = Audit(store, files.manifest), check_health(files, store, overviews(files, store, syncs))
+        sections = gather(audit, found, 0 if no_values else rows)
+        page = render(files, audit, sections, unclaimed_warnings(files, store), with_rows=not no_values)
     path = file or files.target_folder / "retl_report.html"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -47,10 +47,10 @@ def command(
 
 def _from_cloud(project: ProjectFiles, job: int | None, run: int | None, wait: float, dry_run: bool) -> "Build":
     from dbt_retl.dbt_cloud import builds
-    from dbt_retl.dbt_cloud.client import ENDINGS, Cloud
+    from dbt_retl.dbt_cloud.client import ENDINGS, CloudClient
 
     project.profile  # noqa: B018 - a missing profile shows before the wait, not after it
-    with Cloud(project.config) as cloud:
+    with CloudClient(project.config) as cloud:
         found = cloud.run(run) if run else builds.latest_run(cloud, job or 0)
         doing = "Reading" if found.status in ENDINGS else "Waiting for"
         say(f"{doing} the dbt Cloud run {found.id} of the job {found.job_definition_id}.", err=True)

@@ -15,7 +15,7 @@ from dbt_retl.destinations.kit import ResourceDestination
 from dbt_retl.errors import RetlError
 from dbt_retl.project.files import ProjectFiles
 from dbt_retl.project.manifest import Sync
-from dbt_retl.store.audit import History
+from dbt_retl.store.audit import Audit
 from dbt_retl.store.rows import Plan
 from dbt_retl.sync.binding import sync_info
 from dbt_retl.sync.status import Overview
@@ -64,11 +64,11 @@ def _blank(model: type[Settings]) -> Settings:
     return model.model_construct(**required)
 
 
-def requests_for(project: ProjectFiles, history: History, view: Overview) -> int | None:
+def requests_for(project: ProjectFiles, audit: Audit, view: Overview) -> int | None:
     """The requests that write. None where the sync has no diff, or its destination cannot tell."""
     if not view.plan or not view.pending or view.state == "misconfigured":
         return None
-    sizes = history.pending_sizes(view.plan, view.sync.mode.rewrites) if any(view.pending.values()) else []
+    sizes = audit.pending_sizes(view.plan, view.sync.mode.rewrites) if any(view.pending.values()) else []
     if not sizes:
         return 0
     try:
@@ -112,8 +112,8 @@ def _requests(size: Row, batch: Limits, endpoint_rows: int | None) -> int:
     return max(by_rows, by_bytes)
 
 
-def changed_fields(history: History, view: Overview) -> tuple[Counter[str], int]:
+def changed_fields(audit: Audit, view: Overview) -> tuple[Counter[str], int]:
     """In how many pending updates each field changes, and how many updates were compared."""
     updates = view.pending.get("updates")
-    rows = history.pending_updates(view.plan, updates, COMPARED) if view.plan and updates else []
+    rows = audit.pending_updates(view.plan, updates, COMPARED) if view.plan and updates else []
     return Counter(difference.name for row in rows for difference in differences(parsed(row))), len(rows)

@@ -19,7 +19,7 @@ _FOOTNOTE = "Requests are an estimate of the writes. Lookups, retries and refuse
 
 
 @dataclass(frozen=True)
-class Review:
+class SyncEntry:
     view: Overview
     requests: int | None
     changed: Counter[str]
@@ -47,10 +47,10 @@ def _number(value: int | None) -> str:
     return "-" if value is None else f"{value:,}"
 
 
-def _summary(review: Review) -> list[str]:
-    view = review.view
+def _summary(entry: SyncEntry) -> list[str]:
+    view = entry.view
     state = view.state if view.state in ("in sync", "pending", "disabled") else f"**{view.state}**"
-    numbers = [*map(view.pending.get, _COUNTS), review.requests]
+    numbers = [*map(view.pending.get, _COUNTS), entry.requests]
     return [code(view.sync.name), code(view.sync.destination), state, *map(_number, numbers)]
 
 
@@ -65,39 +65,39 @@ def _samples(rows: Sequence[Row]) -> Iterator[list[str]]:
             lead = ["", ""]
 
 
-def _details(review: Review) -> Iterator[str]:
-    view = review.view
+def _details(entry: SyncEntry) -> Iterator[str]:
+    view = entry.view
     for note in filter(None, [view.reason, view.plan and view.plan.schema_changes]):
         yield from (f"> {code(str(note), 1000)}", "")
-    if review.changed:
+    if entry.changed:
         updates = view.pending["updates"]
-        sampled = f", in a sample of {review.compared:,} of {updates:,} updates" if review.compared < updates else ""
+        sampled = f", in a sample of {entry.compared:,} of {updates:,} updates" if entry.compared < updates else ""
         yield from (f"Fields that change most{sampled}:", "")
-        commonest = sorted(review.changed.items(), key=lambda item: (-item[1], item[0]))[:_MOST_FIELDS]
-        rows = [[code(name), f"{count:,}", f"{count / review.compared:.0%}"] for name, count in commonest]
+        commonest = sorted(entry.changed.items(), key=lambda item: (-item[1], item[0]))[:_MOST_FIELDS]
+        rows = [[code(name), f"{count:,}", f"{count / entry.compared:.0%}"] for name, count in commonest]
         yield from table(["Field", "Updates", "Share"], rows, numeric=2)
-    if review.samples:
+    if entry.samples:
         yield from ("Samples:", "")
-        yield from table(["Operation", "Key", "Field", "Old", "New"], list(_samples(review.samples)))
+        yield from table(["Operation", "Key", "Field", "Old", "New"], list(_samples(entry.samples)))
 
 
-def _lines(target: str, reviews: Sequence[Review], warnings: Sequence[str]) -> Iterator[str]:
+def _lines(target: str, entries: Sequence[SyncEntry], warnings: Sequence[str]) -> Iterator[str]:
     yield from (f"### dbt-retl plan for {code(target)}", "")
-    if not reviews:
+    if not entries:
         yield NONE_BUILT
         return
     header = ["Sync", "Destination", "State", *map(str.capitalize, _COUNTS), "Requests"]
-    yield from table(header, list(map(_summary, reviews)), numeric=5)
+    yield from table(header, list(map(_summary, entries)), numeric=5)
     yield from (_FOOTNOTE, "")
     for warning in warnings:
         yield from (f"> **Warning:** {code(warning, 1000)}", "")
-    for review in reviews:
-        if details := list(_details(review)):
-            yield from (f"#### {code(review.view.sync.name)}", "", *details)
+    for entry in entries:
+        if details := list(_details(entry)):
+            yield from (f"#### {code(entry.view.sync.name)}", "", *details)
 
 
-def comment(target: str, reviews: Sequence[Review], warnings: Sequence[str]) -> str:
-    text = "\n".join(_lines(target, reviews, warnings))
+def comment(target: str, entries: Sequence[SyncEntry], warnings: Sequence[str]) -> str:
+    text = "\n".join(_lines(target, entries, warnings))
     if len(text) > MOST_CHARACTERS:
         text = text[:MOST_CHARACTERS].rpartition("\n")[0] + "\n\nThe rest does not fit in a comment."
     return text.rstrip()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 from dbt_retl.api.history import parsed
-from dbt_retl.store.audit import ERROR_CHARS, History
+from dbt_retl.store.audit import ERROR_CHARS, Audit
 from dbt_retl.store.pending import pending_samples
 from dbt_retl.store.rows import COUNTED_AS, Run
 from dbt_retl.sync.causes import Cause
@@ -33,7 +33,7 @@ class Section(Health):
     """Oldest first."""
     last_succeeded: datetime | None = None
     rows: dict[str, int] = field(default_factory=dict)
-    """As `History.row_counts` gives them."""
+    """As `Audit.row_counts` gives them."""
     pending: list[Row] = field(default_factory=list)
     """One that has been tried has its `failure`."""
     drifted: list[Row] = field(default_factory=list)
@@ -59,20 +59,20 @@ class Section(Health):
         return self.advice.command("plan", "--samples", str(rows)) if rows <= MOST_SAMPLES else None
 
 
-def gather(history: History, found: Sequence[Health], rows: int) -> list[Section]:
+def gather(audit: Audit, found: Sequence[Health], rows: int) -> list[Section]:
     """The most urgent first."""
-    succeeded = history.last_succeeded()
+    succeeded = audit.last_succeeded()
     sections = []
     for health in found:
-        name = history.stored_name(health.view.sync.name)
+        name = audit.stored_name(health.view.sync.name)
         section = Section(**vars(health), stored_name=name, last_succeeded=succeeded.get(name))
         section.causes = section.causes[:MOST_CAUSES]
-        section.rows = history.row_counts(history.store.status(health.view.sync.name))
+        section.rows = audit.row_counts(audit.store.status(health.view.sync.name))
         # A hold's text has a command that a later build or run outdates. If it still stands, it is a problem.
-        section.runs = [replace(r, error=None) if r.status == "held" else r for r in history.runs(name, MOST_RUNS)]
+        section.runs = [replace(r, error=None) if r.status == "held" else r for r in audit.runs(name, MOST_RUNS)]
         if rows:
-            _sample_causes(history, section, min(SAMPLES_OF_CAUSE, rows))
-            _sample_changes(history, section, rows)
+            _sample_causes(audit, section, min(SAMPLES_OF_CAUSE, rows))
+            _sample_changes(audit, section, rows)
         else:
             _drop_values(section)
         sections.append(section)
@@ -86,9 +86,9 @@ def _drop_values(section: Section) -> None:
     section.problems = list(map(section.advice.without_errors, section.problems))
 
 
-def _sample_causes(history: History, section: Section, each: int) -> None:
+def _sample_causes(audit: Audit, section: Section, each: int) -> None:
     chosen = [row for cause in section.causes for row in cause.failures[:each]]
-    attempts = history.failed_attempts(section.stored_name, chosen, each) if chosen else []
+    attempts = audit.failed_attempts(section.stored_name, chosen, each) if chosen else []
     for cause in section.causes:
         wanted = {_identity(row): row for row in cause.failures[:each]}
         found = [row for row in attempts if _identity(row) in wanted]
@@ -104,15 +104,15 @@ def _key_order(row: Row) -> tuple[int, str]:
     return len(row["primary_key"] or ""), row["primary_key"] or ""
 
 
-def _sample_changes(history: History, section: Section, rows: int) -> None:
+def _sample_changes(audit: Audit, section: Section, rows: int) -> None:
     view = section.view
     if view.plan and any(view.pending.values()):
-        samples = pending_samples(history.store, view.plan, rows, view.sync.mode.rewrites)
+        samples = pending_samples(audit.store, view.plan, rows, view.sync.mode.rewrites)
         keys = sorted({row["primary_key"] for row in samples if row["op"] != "invalid"})
-        failures = history.failures_among(section.stored_name, keys) if keys and section.rows["failed"] else {}
+        failures = audit.failures_among(section.stored_name, keys) if keys and section.rows["failed"] else {}
         section.pending = [parsed(row) | {"failure": failures.get(row["primary_key"])} for row in samples]
     if section.drift and any(problem.kind == "drift" for problem in section.problems):
-        section.drifted = history.drift_findings(section.drift, rows)
+        section.drifted = audit.drift_findings(section.drift, rows)
     for run in [run for run in reversed(section.runs) if run.delivered][:_RUNS_SAMPLED]:
         if room := rows - len(section.delivered):
-            section.delivered += sorted(map(parsed, history.delivered(run, room)), key=_key_order)
+            section.delivered += sorted(map(parsed, audit.delivered(run, room)), key=_key_order)

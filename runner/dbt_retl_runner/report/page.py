@@ -13,7 +13,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from dbt_retl.project.files import ProjectFiles
-from dbt_retl.store.audit import History
+from dbt_retl.store.audit import Audit
 from dbt_retl.sync.health import most_urgent_first
 from dbt_retl.sync.problems import counted
 from dbt_retl_runner.output.comparison import clipped, differences, former_match, match_text, side_by_side
@@ -99,7 +99,7 @@ def _environment() -> Environment:
 
 
 def render(
-    project: ProjectFiles, history: History, sections: Sequence[Section], warnings: Sequence[str], with_rows: bool
+    project: ProjectFiles, audit: Audit, sections: Sequence[Section], warnings: Sequence[str], with_rows: bool
 ) -> bytes:
     (style, style_source), (script, script_source) = _asset("style.css"), _asset("search.js")
     policy = f"default-src 'none'; style-src {style_source}; script-src {script_source}"
@@ -112,8 +112,8 @@ def render(
         target=project.profile.target,
         now=datetime.now(UTC),
         lookup=shlex.join(["dbt-retl", "status", "-t", project.profile.target, "--key"]),
-        schema=history.store.schema,
-        records_view=history.view("retl_records"),
+        schema=audit.store.schema,
+        records_view=audit.view("retl_records"),
         sections=sections,
         problems=most_urgent_first(sections),
         warnings=warnings,

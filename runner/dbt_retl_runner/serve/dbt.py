@@ -32,7 +32,7 @@ class Dbt:
                 continue
             code = self.run(project, _arguments(group, builds))
             # A SQL error in one sync's diff ends the hook for all, and must not keep the others back.
-            # From `build`, 1 only services that a model or test failed.
+            # From `build`, 1 only means that a model or test failed.
             if len(group) > 1 and code > (1 if builds else 0):
                 for sync in group:
                     self.run(project, _arguments([sync], builds))

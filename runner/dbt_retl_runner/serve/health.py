@@ -17,7 +17,7 @@ from dbt_retl_runner.serve.log import explained, log
 ALERT_AFTER = 3
 
 
-class Health:
+class ServerHealth:
     def __init__(self, project: ProjectFiles, limiters: RateLimiters) -> None:
         self._project, self._limiters = project, limiters
         self._failures: dict[str, int] = {}

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
-from dbt_retl.check.automation import sound
+from dbt_retl.check.automation import valid_and_enabled
 from dbt_retl.dbt_cloud.builds import Build
 from dbt_retl.project.automation import Trigger
 from dbt_retl.project.manifest import Sync
@@ -57,7 +57,7 @@ class Scheduler:
         self._order = Order(everything)
         self._models = {sync.name: sync.node["unique_id"] for sync in everything}
         known, self.timers = self.timers, {}
-        for sync in sound(served):
+        for sync in valid_and_enabled(served):
             trigger, timer = sync.block.trigger, known.get(sync.name)
             if trigger.timed:
                 self.timers[sync.name] = timer if timer and timer.trigger == trigger else Timer(trigger, now, now)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 
-from dbt_retl.check.automation import automation_problems, sound
+from dbt_retl.check.automation import automation_problems, valid_and_enabled
 from dbt_retl.dbt_cloud.builds import Build
 from dbt_retl.errors import ConfigError
 from dbt_retl.project.automation import Serve
@@ -14,7 +14,7 @@ from dbt_retl.project.manifest import Manifest, Sync
 from dbt_retl.project.selection import select
 from dbt_retl.sync.order import Order
 from dbt_retl_runner.serve.dbt import Dbt
-from dbt_retl_runner.serve.health import Health
+from dbt_retl_runner.serve.health import ServerHealth
 from dbt_retl_runner.serve.log import log
 from dbt_retl_runner.serve.scheduler import Scheduler, TriggerEvent
 from dbt_retl_runner.serve.sources import CloudPoller, ManifestFile
@@ -35,7 +35,7 @@ class Server:
         self.settings = project.config.section("serve", Serve) or Serve()
         self.stop = threading.Event()
         self.services = Services(self.stop, Dbt(self.stop, self.settings.dbt_minutes), now, threads)
-        self.health = Health(project, self.services.limiters)
+        self.health = ServerHealth(project, self.services.limiters)
         self._project, self._selection = project, selection
         self._most_runs = 1 if admits_one_process(project) else threads
         self._scheduler, self._lock = Scheduler(), threading.RLock()
@@ -111,7 +111,7 @@ class Server:
         if newest and not self._file:
             self._use_manifest(build.manifest)
         with self._lock:
-            for sync in sound(self._served(build.manifest)):
+            for sync in valid_and_enabled(self._served(build.manifest)):
                 if sync.block.trigger.follows(build.job):
                     self._scheduler.add(TriggerEvent(sync.name, "dbt_cloud", self.services.now(), build))
 

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Self
 
 from dbt_retl.dbt_cloud import builds
-from dbt_retl.dbt_cloud.client import Cloud
+from dbt_retl.dbt_cloud.client import CloudClient
 from dbt_retl.errors import ConfigError
 from dbt_retl.project.files import ProjectFiles
 from dbt_retl.project.manifest import Manifest
 from dbt_retl.validation import keyword
-from dbt_retl_runner.serve.health import Health
+from dbt_retl_runner.serve.health import ServerHealth
 from dbt_retl_runner.serve.log import log
 
 _REREAD = timedelta(seconds=10)
@@ -59,11 +59,11 @@ class CloudPoller:
         self,
         project: ProjectFiles,
         stop: threading.Event,
-        health: Health,
+        health: ServerHealth,
         found: Callable[[builds.Build, bool], None],
     ) -> None:
         self._project, self._stop, self._health, self._found = project, stop, health, found
-        with Cloud(project.config) as cloud:
+        with CloudClient(project.config) as cloud:
             self.account_id, self.jobs = cloud.account_id, cloud.jobs
         self._latest: dict[int, int] = {}
         self._newest = datetime.min.replace(tzinfo=UTC)
@@ -77,7 +77,7 @@ class CloudPoller:
         cls,
         project: ProjectFiles,
         stop: threading.Event,
-        health: Health,
+        health: ServerHealth,
         found: Callable[[builds.Build, bool], None],
     ) -> Self | None:
         """None where retl.yml lists jobs only so that their plans count."""
@@ -104,7 +104,7 @@ class CloudPoller:
 
     def poll(self) -> None:
         project = replace(self._project)
-        with self._health.watching("dbt Cloud"), Cloud(project.config, self._stop) as cloud:
+        with self._health.watching("dbt Cloud"), CloudClient(project.config, self._stop) as cloud:
             self.jobs = cloud.jobs
             for job in self.jobs:
                 with self._health.watching(f"the dbt Cloud job {job}"):
@@ -118,7 +118,7 @@ class CloudPoller:
                 if left <= 1 or self._latest.get(job) == run:
                     del self._expected[job]
 
-    def _poll_job(self, project: ProjectFiles, cloud: Cloud, job: int) -> None:
+    def _poll_job(self, project: ProjectFiles, cloud: CloudClient, job: int) -> None:
         run = next(cloud.successes(job), None)
         if run is None or run.still_saving or self._latest.get(job) == run.id:
             return

@@ -8,9 +8,9 @@ from datetime import datetime
 from itertools import islice, takewhile
 
 from dbt_retl.api.run import run_and_follow_up
-from dbt_retl.check.automation import sound
+from dbt_retl.check.automation import valid_and_enabled
 from dbt_retl.dbt_cloud.builds import Build, Work
-from dbt_retl.dbt_cloud.client import Cloud
+from dbt_retl.dbt_cloud.client import CloudClient
 from dbt_retl.errors import RetlError
 from dbt_retl.project.files import ProjectFiles
 from dbt_retl.project.manifest import Sync
@@ -55,7 +55,7 @@ class TriggeredRun:
         self._services, self._project = services, project
         self._build = events[0].build
         self._syncs = _by_name(project)
-        self._triggers = {sync.name: sync.block.trigger for sync in sound(project.manifest.syncs)}
+        self._triggers = {sync.name: sync.block.trigger for sync in valid_and_enabled(project.manifest.syncs)}
         self.unserved = list(filter(self._still_holds, events))
         """What is to be tried again, also if `execute` raises."""
 
@@ -88,7 +88,7 @@ class TriggeredRun:
     def _plan(
         self, stack: ExitStack, state: TriggerState, now: datetime
     ) -> tuple[TriggerState, dict[str, ExpectedPlan]]:
-        syncs = list(sound([self._syncs[name] for name in sorted({event.sync for event in state.due})]))
+        syncs = list(valid_and_enabled([self._syncs[name] for name in sorted({event.sync for event in state.due})]))
         before = state.store.newest_plans()
         if alone := admits_one_process(self._project):
             stack.close()
@@ -123,7 +123,7 @@ class TriggeredRun:
         if through is None:
             return build
         work = Work(set(build.work.invocations), set(build.work.nodes))
-        with Cloud(self._project.config, self._services.stop) as cloud:
+        with CloudClient(self._project.config, self._services.stop) as cloud:
             missed = takewhile(lambda run: run.ended_at > through, cloud.successes(build.job))
             for run in islice((run for run in missed if run.ended_at < build.run.ended_at), MOST_MISSED_RUNS):
                 work.read(cloud, cloud.run(run.id))

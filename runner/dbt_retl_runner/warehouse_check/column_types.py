@@ -7,7 +7,7 @@ from dbt_retl.store.rows import Plan
 from dbt_retl_runner.warehouse_check.receiver import Receiver
 from dbt_retl_runner.warehouse_check.report import Comparison, compare, differs
 from dbt_retl_runner.warehouse_check.samples import NULL_ROW, VALUE_ROW, Sample, invalid_rows, model_sql
-from dbt_retl_runner.warehouse_check.scratch import Built, Ran, Scratch
+from dbt_retl_runner.warehouse_check.scratch import DbtOutcome, RunOutcome, Scratch
 
 SYNC = "all_types"
 
@@ -25,7 +25,7 @@ class ColumnTypes:
         for name, samples in models.items():
             self._scratch.write_model(name, model_sql(samples), {"fields": "all"})
 
-    def compare(self, built: Built, plans: Mapping[str, Plan]) -> Iterator[Comparison]:
+    def compare(self, built: DbtOutcome, plans: Mapping[str, Plan]) -> Iterator[Comparison]:
         """`built` and `plans` are of the build that had the shared model."""
         failures = self._deliver([SYNC], built, plans)
         self.went_together = not failures
@@ -46,14 +46,14 @@ class ColumnTypes:
         if not failed:
             yield differs("all types in one model", "they arrive, as each does alone", failures[SYNC])
 
-    def _deliver(self, names: Sequence[str], built: Built, plans: Mapping[str, Plan]) -> dict[str, str]:
+    def _deliver(self, names: Sequence[str], built: DbtOutcome, plans: Mapping[str, Plan]) -> dict[str, str]:
         """Why, for each sync whose rows did not arrive."""
         ready = [plans[name] for name in names if name in plans and not plans[name].blocked]
         ran = self._scratch.run(*ready) if ready else {}
         failures = {name: self._failure(name, built, plans.get(name), ran.get(name)) for name in names}
         return {name: " ".join(failure.split()) for name, failure in failures.items() if failure}
 
-    def _failure(self, name: str, built: Built, plan: Plan | None, ran: Ran | None) -> str | None:
+    def _failure(self, name: str, built: DbtOutcome, plan: Plan | None, ran: RunOutcome | None) -> str | None:
         if name in built.errors:
             return f"the model was not built: {built.errors[name]}"
         if ran is None:

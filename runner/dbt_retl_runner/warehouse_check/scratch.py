@@ -24,7 +24,7 @@ def new_schema_name() -> str:
 
 
 @dataclass(frozen=True)
-class Ran:
+class RunOutcome:
     """How one sync fared in `dbt-retl run`."""
 
     status: str
@@ -36,7 +36,7 @@ class Ran:
 
 
 @dataclass(frozen=True)
-class Built:
+class DbtOutcome:
     output: str
     """The end of what dbt printed."""
     errors: dict[str, str] = field(default_factory=dict)
@@ -91,7 +91,7 @@ class Scratch:
     def files(self) -> ProjectFiles:
         return ProjectFiles(*self._place)
 
-    def dbt(self, *args: str) -> Built:
+    def dbt(self, *args: str) -> DbtOutcome:
         results = self.folder / "target" / "run_results.json"
         results.unlink(missing_ok=True)
         command = [self._dbt, *args, *self._flags, "--log-path", str(self.log.parent), "--no-use-colors"]
@@ -104,7 +104,7 @@ class Scratch:
         ran = json.loads(results.read_bytes())["results"] if results.exists() else []
         failed = [each for each in ran if each["status"] in ("error", "fail")]
         # The ID is the node's kind, its package and its name, and for a test also a hash.
-        return Built(output, {each["unique_id"].split(".")[:3][-1]: str(each["message"]) for each in failed})
+        return DbtOutcome(output, {each["unique_id"].split(".")[:3][-1]: str(each["message"]) for each in failed})
 
     def runner(self, *args: str) -> AbstractContextManager[Child]:
         return started([*RUNNER, *args, "--output", "json", *self._flags], self._env)
@@ -114,7 +114,7 @@ class Scratch:
         approvals = [part for plan in plans for part in ("--approve", plan.plan_id)]
         return self.runner("run", *(plan.sync_name for plan in plans), *approvals)
 
-    def run(self, *plans: Plan) -> dict[str, Ran]:
+    def run(self, *plans: Plan) -> dict[str, RunOutcome]:
         with self.start_run(plans) as child:
             return results_of(child, plans)
 
@@ -126,7 +126,7 @@ class Scratch:
             yield Store(warehouse, files.manifest.home)
 
 
-def results_of(child: Child, plans: Sequence[Plan]) -> dict[str, Ran]:
+def results_of(child: Child, plans: Sequence[Plan]) -> dict[str, RunOutcome]:
     """Of a `dbt-retl run`, once it has ended."""
     stdout, _ = child.output()
     try:
@@ -134,9 +134,9 @@ def results_of(child: Child, plans: Sequence[Plan]) -> dict[str, Ran]:
     except ValueError:
         raise RetlError(f"`dbt-retl run` ended with code {child.process.returncode}:\n{_tail(child)}") from None
     if "error" in printed:
-        return {plan.sync_name: Ran("not started", printed["error"]) for plan in plans}
+        return {plan.sync_name: RunOutcome("not started", printed["error"]) for plan in plans}
     return {
-        each["sync_name"]: Ran(each["status"], each["error"] or next((e["error"] for e in each["errors"]), None))
+        each["sync_name"]: RunOutcome(each["status"], each["error"] or next((e["error"] for e in each["errors"]), None))
         for each in printed["syncs"]
     }
 

@@ -10,7 +10,7 @@ from dbt_retl_runner.warehouse_check import column_types
 from dbt_retl_runner.warehouse_check.receiver import Receiver
 from dbt_retl_runner.warehouse_check.report import Comparison, Step, compare, differs
 from dbt_retl_runner.warehouse_check.samples import Sample
-from dbt_retl_runner.warehouse_check.scratch import Built, Ran, Scratch, results_of
+from dbt_retl_runner.warehouse_check.scratch import DbtOutcome, RunOutcome, Scratch, results_of
 
 SYNC = "contacts"
 _BLOCK = {"mode": "mirror", "match": "email", "fields": ["tier"], "max_failed": 1, "options": {"batch_size": 1}}
@@ -59,7 +59,7 @@ class Steps:
         self._scratch, self._receiver, self._is_file = scratch, receiver, is_file
         self._types = column_types.ColumnTypes(scratch, receiver, samples)
         self._arrived = receiver.changes[SYNC]
-        self._built = Built("")
+        self._built = DbtOutcome("")
         self._plans: dict[str, Plan] = {}
         scratch.send_to(receiver.url)
 
@@ -176,7 +176,7 @@ class Steps:
             yield _rows(store, "retl_records after the merge", _RECORDS, _EXPECTED_RECORDS)
 
 
-def _ended(what: str, status: str, ran: Ran) -> Comparison:
+def _ended(what: str, status: str, ran: RunOutcome) -> Comparison:
     return Comparison(what, status, status, True) if ran.status == status else differs(what, status, str(ran))
 
 
