@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dbt_retl.api.history import RecordHistory, parsed, record_history
-from dbt_retl.api.results import BySync, CheckResult, Corrections, PlanResult, Pruned, ResetResult, RunResult, SyncReset
+from dbt_retl.api.results import BySync, CheckResult, PlanResult, Pruned, ResetResult, Results, RunResult, SyncReset
 from dbt_retl.api.run import compare_live, run_and_follow_up
 from dbt_retl.api.selection import Selection, chosen, chosen_for_reset, one_sync, terms
 from dbt_retl.errors import ConfigError, RetlError
@@ -176,7 +176,7 @@ class Project:
         delete_created: bool = False,
         dry_run: bool = False,
         cancel: threading.Event | None = None,
-    ) -> "Corrections[UndoResult]":
+    ) -> "Results[UndoResult]":
         """Puts back what a run overwrote, blanked, renamed or deleted. It does not ask: `dry_run` shows the plan."""
         from dbt_retl.sync.undo import undo_run
 
@@ -184,7 +184,7 @@ class Project:
         syncs = chosen(files, select, exclude)
         with open_store(files) as store:
             context = RunContext(files, store, RunOptions(dry_run=dry_run), self._limiters)
-            return Corrections(undo_run(context, syncs, run_id, delete_created, cancel or threading.Event()), [])
+            return Results(undo_run(context, syncs, run_id, delete_created, cancel or threading.Event()), [])
 
     def drift(
         self,
@@ -194,7 +194,7 @@ class Project:
         sample: int | None = None,
         repair: bool = False,
         cancel: threading.Event | None = None,
-    ) -> "Corrections[DriftResult]":
+    ) -> "Results[DriftResult]":
         """Reads the records back, and finds those that were edited or are missing. `repair` sends those again."""
         from dbt_retl.sync.drift import check_drift
 
@@ -204,7 +204,7 @@ class Project:
         syncs = chosen(files, select, exclude)
         with open_store(files) as store:
             context = RunContext(files, store, RunOptions(), self._limiters)
-            return Corrections([check_drift(context, sync, sample, repair, stop) for sync in syncs], [])
+            return Results([check_drift(context, sync, sample, repair, stop) for sync in syncs], [])
 
     def forget(self, value: str, select: Selection = (), *, dry_run: bool = False) -> "BySync[Forgotten]":
         """Removes the person with this primary key or match value from the package's tables. It does not ask."""

@@ -18,8 +18,13 @@ class _Named(Protocol):
     def sync_name(self) -> str: ...
 
 
+class _NamedResult(_Named, Protocol):
+    @property
+    def ok(self) -> bool: ...
+
+
 T = TypeVar("T", bound=_Named)
-R = TypeVar("R", bound=SyncResult)
+R = TypeVar("R", bound=_NamedResult)
 
 
 @dataclass
@@ -39,8 +44,16 @@ class BySync(Mapping[str, T]):
         return len(self.syncs)
 
 
+class Results(BySync[R]):
+    """Results that can each have failed."""
+
+    @property
+    def ok(self) -> bool:
+        return all(each.ok for each in self.syncs)
+
+
 @dataclass
-class RunResult(BySync[SyncResult]):
+class RunResult(Results[SyncResult]):
     """Each sync's result, by its name."""
 
     run_id: str
@@ -53,7 +66,7 @@ class RunResult(BySync[SyncResult]):
 
     @property
     def ok(self) -> bool:
-        return all(result.ok for result in self.syncs) and not self.failed_actions
+        return super().ok and not self.failed_actions
 
     def raise_for_status(self) -> None:
         if not self.ok:
@@ -68,22 +81,8 @@ class RunFailed(RetlError):
         self.result = result
 
 
-@dataclass
-class PlanResult(BySync[Overview]):
+class PlanResult(Results[Overview]):
     """What a run would find of each sync, by its name."""
-
-    @property
-    def ok(self) -> bool:
-        return all(view.ok for view in self.syncs)
-
-
-@dataclass
-class Corrections(BySync[R]):
-    """What `undo` or `drift` came to for each sync, by its name."""
-
-    @property
-    def ok(self) -> bool:
-        return all(result.ok for result in self.syncs)
 
 
 @dataclass
@@ -103,11 +102,8 @@ class SyncReset:
     message: str
 
 
-@dataclass
-class ResetResult(BySync[SyncReset]):
-    @property
-    def ok(self) -> bool:
-        return all(each.ok for each in self.syncs)
+class ResetResult(Results[SyncReset]):
+    """What became of each sync's reset, by its name."""
 
 
 @dataclass

@@ -1,7 +1,5 @@
 """What is wrong in triggers, post-run actions and their sections of retl.yml, found with no network."""
 
-import os
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
@@ -10,11 +8,10 @@ from dbt_retl.project.automation import Alerts, DbtCloud, PostRun, Serve
 from dbt_retl.project.config import Config
 from dbt_retl.project.files import ProjectFiles
 from dbt_retl.project.manifest import Sync
-from dbt_retl.project.yaml_file import render
+from dbt_retl.project.yaml_file import render, unset_variables
 from dbt_retl.validation import Model, keyword, validate
 
 API_KEYS = ("base_url", "account_id", "token")
-_VARIABLE = re.compile(r"""env_var\(\s*['"](\w+)['"]\s*\)""")
 
 
 def automation_problems(project: ProjectFiles, syncs: Sequence[Sync]) -> list[str]:
@@ -45,10 +42,7 @@ def valid_and_enabled(syncs: Sequence[Sync]) -> Iterator[Sync]:
 def _section_at_hand(config: Config, name: str, model: type[Model]) -> Model:
     """Leaves out keys whose variables are not set: only the machine that calls dbt Cloud or serves has them."""
     written = getattr(config.file, name) or {}
-    at_hand = {
-        key: value if all(var in os.environ for var in _VARIABLE.findall(str(value))) else None
-        for key, value in written.items()
-    }
+    at_hand = {key: None if unset_variables(value) else value for key, value in written.items()}
     where = f"{config.path}, {name}"
     return validate(model, render(at_hand, where, secret=True), where)
 

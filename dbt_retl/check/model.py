@@ -20,7 +20,8 @@ def _column_sources(sources: Mapping[str, Source]) -> Iterator[Source]:
 def hashed_columns(block: Block) -> set[str]:
     """In lower case, the columns that the block only sends hashed."""
     parts: list[Match | Source] = [*block.matches, *_column_sources(block.sources)]
-    digested, clear = ({str(p.column).lower() for p in parts if bool(p.hash) is hashed} for hashed in (True, False))
+    digested = {str(part.column).lower() for part in parts if part.hash}
+    clear = {str(part.column).lower() for part in parts if not part.hash}
     return (digested - clear) | set(map(str.lower, block.hash))
 
 
@@ -28,8 +29,7 @@ def mapping_problems(block: Block) -> Iterator[str]:
     """What the hook would refuse, and the block alone shows."""
 
     def form(part: Match | Source) -> tuple[str, bool, bool | str]:
-        column = (part.column or "").lower()
-        return column, bool(part.hash) or column in map(str.lower, block.hash), part.normalize
+        return (part.column or "").lower(), block.hashes(part), part.normalize
 
     for part in block.matches:
         source = block.sources.get(part.field)
@@ -97,19 +97,16 @@ class BoundBlock:
     def _kind(self, source: Match | Source) -> Kind:
         if source.column is None:
             return "json" if isinstance(source, Source) and source.object else "unknown"
-        if source.normalize or self._is_hashed(source):
+        if source.normalize or self._block.hashes(source):
             return "text"
         column = self._table.find(source.column)
         return self._table.kinds[column] if column else "unknown"
-
-    def _is_hashed(self, source: Match | Source) -> bool:
-        return bool(source.hash) or str(source.column).lower() in map(str.lower, self._block.hash)
 
     def key_problems(self, case_insensitive: bool, show_values: bool) -> Iterator[str]:
         """`case_insensitive` if the destination takes match values that differ only in case for one."""
         key = self._resolved([(column, False) for column in self._key])
         match = self._resolved(
-            [(p.column, bool(p.normalize) or (case_insensitive and not self._is_hashed(p))) for p in self._matches]
+            [(p.column, bool(p.normalize) or (case_insensitive and not self._block.hashes(p))) for p in self._matches]
         )
         roles = {column: "match column" for column, _ in match} | {column: "primary key" for column, _ in key}
         for column, rows in self._table.blanks(list(roles)).items() if roles else ():

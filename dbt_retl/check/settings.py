@@ -1,7 +1,5 @@
 """Validates each target in retl.yml, as far as that goes without the environment variables that are not set."""
 
-import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,10 +7,9 @@ from typing import Any
 from dbt_retl.destinations.contract import Settings
 from dbt_retl.errors import ConfigError
 from dbt_retl.project.config import Config, DestinationTarget
-from dbt_retl.project.yaml_file import render
+from dbt_retl.project.yaml_file import render, unset_variables
 from dbt_retl.validation import InvalidInput, keyword, validate
 
-_WITHOUT_DEFAULT = re.compile(r"""env_var\(\s*(?:var\s*=\s*)?["']([^"']+)["']\s*\)""")
 # Tried in turn for a setting whose variable is not set, so that the settings around it can be validated.
 _STAND_INS = ("stand-in", "https://stand-in.invalid", "1")
 
@@ -58,7 +55,7 @@ def _unset(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, list[str]]]:
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _unset(item, (*path, str(key)))
-    elif names := [name for name in _WITHOUT_DEFAULT.findall(str(value)) if name not in os.environ]:
+    elif names := unset_variables(value):
         yield path, names
 
 

@@ -15,6 +15,8 @@ from dbt_retl.validation import Strict, choice, keyword, listed
 Variable = Literal["run_id", "synced_at", "sync_name", "dbt_invocation_id"]
 SchemaChanges = Literal["ignore", "new_columns", "all"]
 Sha256 = Annotated[Literal["sha256"], BeforeValidator(choice("sha256"))]
+_ALL = "*"
+"""Stands in `fields` for `all`."""
 _ORIGINS = ("column", "value", "variable", "object")
 
 
@@ -210,10 +212,11 @@ class Block(Strict):
         """The fields and identifiers that are written out. Those of `fields: all` are not."""
         return {**({} if self.sends_all else self.fields or {}), **self.identifiers}
 
+    def hashes(self, origin: Source | Match) -> bool:
+        """Whether its column is sent as SHA-256, by its own `hash` or by the block's."""
+        return bool(origin.hash) or (origin.column or "").lower() in map(str.lower, self.hash)
+
     def failures_allowed(self, rows: int) -> float:
         if self.max_failed.endswith("%"):
             return rows * float(self.max_failed[:-1]) / 100
         return int(self.max_failed)
-
-
-_ALL = "*"

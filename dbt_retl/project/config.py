@@ -43,11 +43,16 @@ class DestinationTarget:
     settings: Settings
 
 
+def config_path(project_dir: Path) -> Path:
+    """The file that is there, or else the one to write."""
+    paths = project_dir / "retl.yml", project_dir / "retl.yaml"
+    return next(filter(Path.exists, paths), paths[0])
+
+
 class Config:
     def __init__(self, project_dir: Path) -> None:
-        found = [path for name in ("retl.yml", "retl.yaml") if (path := project_dir / name).exists()]
-        self.path = found[0] if found else project_dir / "retl.yml"
-        written, where = read_yaml(self.path, TextLoader) if found else {}, str(self.path)
+        self.path = config_path(project_dir)
+        written, where = read_yaml(self.path, TextLoader) if self.path.exists() else {}, str(self.path)
         scalars = {key: render(value, where) for key, value in written.items() if isinstance(value, str)}
         self.file = validate(RetlFile, written | scalars, where)
 

@@ -19,6 +19,11 @@ def dbt_command(project: ProjectFiles, arguments: Sequence[str], otherwise: str)
     program = find_dbt()
     if not program:
         raise ConfigError(f"There is a dbt project here, but no `dbt` to plan with. Put it on PATH, or {otherwise}.")
+    return [program, *arguments, "--no-use-colors", *location_flags(project)]
+
+
+def location_flags(project: ProjectFiles) -> list[str]:
+    """Those that point dbt, or another runner, at the same project, profile and target."""
     flags = {
         "--project-dir": project.folder,
         "--profiles-dir": project.profile.path.parent.resolve(),
@@ -26,5 +31,4 @@ def dbt_command(project: ProjectFiles, arguments: Sequence[str], otherwise: str)
         "--target": project.profile.target,
         "--target-path": project.target_folder,
     }
-    location = [str(part) for flag, value in flags.items() if value for part in (flag, value)]
-    return [program, *arguments, "--no-use-colors", *location]
+    return [str(part) for flag, value in flags.items() if value for part in (flag, value)]

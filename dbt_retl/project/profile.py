@@ -29,6 +29,10 @@ class Profile:
         redaction.register(*(str(v) for k, v in output.items() if any(s in str(k) for s in _SECRET_KEYS)))
         return output
 
+    @property
+    def warehouse_type(self) -> str:
+        return str(self.credentials().get("type")).lower()
+
     def database_of(self, target: str) -> str | None:
         """That of another target, whose secrets need not be at hand."""
         output = self._outputs.get(target) or {}

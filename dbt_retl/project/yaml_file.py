@@ -15,6 +15,7 @@ MAX_BYTES = 1_000_000
 MAX_DEPTH = 16
 MAX_VALUES = 100_000
 _TYPED = re.compile(r"\|\s*(as_number|as_bool|as_native|int|float)\s*}}\s*$")
+_WITHOUT_DEFAULT = re.compile(r"""env_var\(\s*(?:var\s*=\s*)?["']([^"']+)["']\s*\)""")
 _PASTED_SPACE = re.compile(r" *(-|[\w-]+:)?\xa0")
 
 
@@ -81,6 +82,11 @@ def _walk(node: yaml.Node, depth: int) -> Iterator[tuple[yaml.Node, int]]:
     if isinstance(node, yaml.CollectionNode):
         for item in node.value:
             yield from _walk(item[1] if isinstance(node, yaml.MappingNode) else item, depth + 1)
+
+
+def unset_variables(value: Any) -> list[str]:
+    """Those that `render` would stop at: they are not set, and have no default."""
+    return [name for name in _WITHOUT_DEFAULT.findall(str(value)) if name not in os.environ]
 
 
 def render(value: Any, where: str, *, secret: bool = False) -> Any:

@@ -34,6 +34,11 @@ class DriftCheck:
     """A record has one for each field that was edited."""
 
 
+def pending_renames(store: Store) -> dict[str, str]:
+    """From old name to new. Until its next run, a renamed sync's rows and history stand under its old name."""
+    return {status.former_name: name for name, status in store.statuses().items() if status.former_name}
+
+
 class Audit:
     def __init__(self, store: Store, manifest: Manifest) -> None:
         self.store = store
@@ -48,7 +53,7 @@ class Audit:
         return str(node["relation_name"])
 
     def stored_name(self, sync: str) -> str:
-        """The name that the audit has for the sync, which the methods here take. A rename reaches it with a run."""
+        """The name that the audit has for the sync, which the methods here take. See `pending_renames`."""
         return self.store.status(sync).former_name or sync
 
     def runs(self, sync: str, most: int) -> list[Run]:

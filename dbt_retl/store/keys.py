@@ -29,12 +29,14 @@ def key_spellings(key: str) -> list[str]:
 
 def match_condition(store: Store, values: Iterable[str], column: str = "match_value") -> tuple[str, list[str]]:
     """Whether the JSON object in the column has one of the values, in clear or hashed, in any letter case."""
-    texts = {text for value in values for text in (value, digest(value), digest(value.strip().lower()))}
+    texts = {text for value in values for text in (value, *digests(value))}
     members = {exact_json.dumps(text) for text in texts} | {text for text in texts if text.lstrip("-").isdigit()}
     patterns = sorted(f":{member}{end}" for member in members for end in ",}")
-    return " or ".join(
-        [store.warehouse.contains(f"lower({column})").replace("?", "lower(?)")] * len(patterns)
-    ), patterns
+    return " or ".join([_contains_in_any_case(store, column)] * len(patterns)), patterns
+
+
+def _contains_in_any_case(store: Store, column: str) -> str:
+    return store.warehouse.contains(f"lower({column})").replace("?", "lower(?)")
 
 
 def row_condition(store: Store, value: str, identities: Sequence[Identity]) -> tuple[str, list[str]]:
@@ -43,11 +45,7 @@ def row_condition(store: Store, value: str, identities: Sequence[Identity]) -> t
     It is tried on every row, so it has only the tests that the sync's keys call for. Lower-casing every row would
     double the scan, so `like` first picks those of the value's shape.
     """
-    # State from format 1 may not say.
-    forms = [
-        form for each in identities for key in ("primary_key", "match") for form in each.get(f"{key}:form", ["hashed"])
-    ]
-    hashed = any("hashed" in form for form in forms)
+    hashed = any(map(_may_be_hashed, identities))
     # A record's key is already trimmed and in lower case where the destination ignores case.
     keys, folded = (
         key_spellings(text) if hashed or _parts(text) else [text] for text in (value, value.strip().lower())
@@ -59,10 +57,16 @@ def row_condition(store: Store, value: str, identities: Sequence[Identity]) -> t
         tests.append("(record_key like ? and lower(record_key) = lower(?))")
         return " or ".join(tests), [*params, _shape(value), value]
     has, member = store.warehouse.contains, f":{exact_json.dumps(value)}"
-    tests.append(f"(match_value like ? and {has('lower(match_value)').replace('?', 'lower(?)')})")
+    tests.append(f"(match_value like ? and {_contains_in_any_case(store, 'match_value')})")
     texts = [f":{value},", f":{value}}}"] if _NUMBER.fullmatch(value) else []
-    texts += sorted({digest(value), digest(value.strip().lower())}) if hashed else []
+    texts += sorted(digests(value)) if hashed else []
     return " or ".join(tests + [has("match_value")] * len(texts)), [*params, f"%{_shape(member)}%", member, *texts]
+
+
+def _may_be_hashed(identity: Identity) -> bool:
+    # State from format 1 may not say.
+    forms = [*identity.get("primary_key:form", ["hashed"]), *identity.get("match:form", ["hashed"])]
+    return any("hashed" in form for form in forms)
 
 
 def _shape(text: str) -> str:
@@ -72,6 +76,11 @@ def _shape(text: str) -> str:
 
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()
+
+
+def digests(value: str) -> set[str]:
+    """What a hashed column holds of the value: as it is, or normalized first."""
+    return {digest(value), digest(value.strip().lower())}
 
 
 def _parts(key: str) -> list[Any]:

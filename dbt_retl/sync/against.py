@@ -14,9 +14,8 @@ from dbt_retl.store.pending import pending_samples
 from dbt_retl.store.states import other_stores, states_in
 from dbt_retl.store.store import Store
 from dbt_retl.sync import guards
-from dbt_retl.sync.compatibility import preflight
 from dbt_retl.sync.order import Order
-from dbt_retl.sync.status import Overview
+from dbt_retl.sync.status import Overview, overview_of_files
 from dbt_retl.warehouses import connect
 
 _SUFFIX = " compared"
@@ -36,19 +35,19 @@ def compare(project: ProjectFiles, syncs: Sequence[Sync], against: str, samples:
     """One for each of the syncs whose model the last dbt command built, or failed to."""
     build, order = _last_build(project), Order(project.manifest.syncs)
     views = [_unplanned(project, order, build, sync) for sync in syncs if sync.node["unique_id"] in build.statuses]
-    sound = [view for view in views if view.state == "in sync"]
-    if not sound:
+    to_plan = [view for view in views if view.state == "in sync"]
+    if not to_plan:
         return views
     with connect(project.profile) as warehouse:
         theirs = _store_of(project, Store(warehouse, project.manifest.home), against)
         their_statuses = theirs.statuses()
     # No connection is open meanwhile, as a DuckDB file admits one process.
-    _plan(project, build, [view.sync.name for view in sound], theirs.schema)
+    _plan(project, build, [view.sync.name for view in to_plan], theirs.schema)
     adopted = {str(sync.written.get("renamed_from")).strip().lower() for sync in project.manifest.syncs}
     unadopted = {name: status for name, status in their_statuses.items() if name.lower() not in adopted}
     with connect(project.profile) as warehouse:
         store = Store(warehouse, project.manifest.home)
-        for view in sound:
+        for view in to_plan:
             sync, status = view.sync, store.status(view.sync.name + _SUFFIX)
             assert status.plan
             view.plan = plan = status.plan
@@ -79,14 +78,9 @@ def _last_build(project: ProjectFiles) -> _LastBuild:
 
 def _unplanned(project: ProjectFiles, order: Order, build: _LastBuild, sync: Sync) -> Overview:
     """It is `in sync` if nothing that is known before a diff would stop it."""
-    view, model = Overview(sync, None, None), sync.node["unique_id"]
-    if sync.name in order.disabled:
-        return replace(view, state="disabled", reason=order.disabled[sync.name])
-    try:
-        order.check(sync.name)
-        preflight(project, sync)
-    except ConfigError as error:
-        return replace(view, state="misconfigured", reason=str(error))
+    view, model = overview_of_files(project, order, sync), sync.node["unique_id"]
+    if view.state != "in sync":
+        return view
     if build.statuses[model] != "success":
         return replace(view, state="blocked", reason=f"the model {sync.model} was not built. See dbt's log.")
     for id, status in build.statuses.items():

@@ -58,7 +58,7 @@ def _is_hashed(block: Block, origin: Source | Match, rule: Normalization) -> boo
         is_digest = origin.value is None or re.fullmatch("[0-9a-f]{64}", str(origin.value))
         return bool(is_digest) and not (origin.variable or origin.object)
     column = str(origin.column).lower()
-    if origin.hash or column in map(str.lower, block.hash):
+    if block.hashes(origin):
         return origin.normalize == (True if rule == "lower" else rule)
     # The name is the user's word that it holds digests. A row in which it does not is invalid.
     return column.endswith("sha256") and isinstance(origin.normalize, bool)

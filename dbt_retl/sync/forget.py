@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from dbt_retl.errors import ConfigError, RetlError
 from dbt_retl.project.files import ProjectFiles
 from dbt_retl.project.manifest import Sync
+from dbt_retl.store.audit import pending_renames
 from dbt_retl.store.erasure import Trace, count_mentions, erase, find_traces, values_of
-from dbt_retl.store.keys import digest
+from dbt_retl.store.keys import digests
 from dbt_retl.store.store import Store
 from dbt_retl.store.upkeep import merge
 from dbt_retl.sync.reset import reset_event
@@ -34,13 +35,12 @@ def forget_person(
     if not value.strip():
         raise ConfigError("Give the primary key or the match value of the person to forget.")
     syncs = {sync.name: sync for sync in project.manifest.syncs}
-    # Until a run, a renamed sync's rows stand under its old name.
-    for name, status in store.statuses().items():
-        if status.former_name and (names is None or name in names):
-            names = names and [*names, status.former_name]
-            if not dry_run:
-                with locked(store, name):
-                    pass
+    renames = {old: new for old, new in pending_renames(store).items() if names is None or new in names}
+    names = None if names is None else [*names, *renames]
+    if not dry_run:
+        for name in renames.values():
+            with locked(store, name):
+                pass  # Taking the lock completes the rename.
     traces = find_traces(store, value, names)
     found = []
     for trace in traces:
@@ -59,7 +59,7 @@ def forget_person(
 
 def _with_clear(matches: list[str], value: str) -> list[str]:
     """A match value that is stored hashed is in the model as it was typed."""
-    return [value if match in (digest(value), digest(value.strip().lower())) else match for match in matches]
+    return [value if match in digests(value) else match for match in matches]
 
 
 def _note_mentions(

@@ -7,7 +7,7 @@ from dbt_retl.errors import ConfigError
 from dbt_retl.project.files import ProjectFiles
 from dbt_retl.project.manifest import Sync
 from dbt_retl.store.pending import pending_samples
-from dbt_retl.store.rows import Plan, Run
+from dbt_retl.store.rows import Plan, Run, SyncStatus
 from dbt_retl.store.store import Store
 from dbt_retl.sync import guards
 from dbt_retl.sync.compatibility import preflight
@@ -19,8 +19,8 @@ from dbt_retl.warehouses.base import Row
 @dataclass
 class Overview:
     sync: Sync
-    plan: Plan | None
-    last_run: Run | None
+    plan: Plan | None = None
+    last_run: Run | None = None
     state: str = "in sync"
     """`in sync`, `pending`, `held`, `blocked`, `misconfigured` or `disabled`."""
     reason: str | None = None
@@ -40,35 +40,46 @@ class Overview:
         return self.state in ("in sync", "pending", "disabled")
 
 
+def overview_of_files(project: ProjectFiles, order: Order, sync: Sync) -> Overview:
+    """By the manifest and retl.yml alone. It is `in sync` unless they show it to be disabled or misconfigured."""
+    if sync.name in order.disabled:
+        return Overview(sync, state="disabled", reason=order.disabled[sync.name])
+    try:
+        order.check(sync.name)
+        preflight(project, sync)
+    except ConfigError as error:
+        return Overview(sync, state="misconfigured", reason=str(error))
+    return Overview(sync)
+
+
 def overviews(project: ProjectFiles, store: Store, syncs: Sequence[Sync], samples: int = 0) -> list[Overview]:
     order = Order(project.manifest.syncs)
-    found = []
-    for sync in syncs:
-        status = store.status(sync.name)
-        view = Overview(sync, status.plan, status.last_run)
-        found.append(view)
-        if sync.name in order.disabled:
-            view.state, view.reason = "disabled", order.disabled[sync.name]
-            continue
-        if view.plan and view.plan.changes is not None:
-            view.pending = status.pending(sync.mode.rewrites)
+    views = [overview_of_files(project, order, sync) for sync in syncs]
+    for view in views:
+        status, rewrites = store.status(view.sync.name), view.sync.mode.rewrites
+        view.plan, view.last_run = status.plan, status.last_run
+        if view.state != "disabled" and view.plan and view.plan.changes is not None:
+            view.pending = status.pending(rewrites)
             if samples and any(view.pending.values()):
-                view.samples = pending_samples(store, view.plan, samples, sync.mode.rewrites)
-        try:
-            order.check(sync.name)
-            preflight(project, sync)
-            plan = guards.admit(project, sync, status, store)
-            # Only a run sees some holds, as they need the destination.
-            if (last := status.last_run) and (last.plan_id, last.status) == (plan.plan_id, "held"):
-                raise guards.Refused(last.error or "", "held")
-            guards.check_brakes(project, store, sync, plan)
-            # A full refresh sends its rows again in every run, but is in sync once they are confirmed.
-            view.state = "pending" if any(status.pending().values()) else "in sync"
-        except guards.Refused as refusal:
-            view.state, view.reason = refusal.status, str(refusal)
-        except ConfigError as error:
-            view.state, view.reason = "misconfigured", str(error)
-    return found
+                view.samples = pending_samples(store, view.plan, samples, rewrites)
+        if view.state == "in sync":
+            view.state, view.reason = _state_of_plan(project, store, view.sync, status)
+    return views
+
+
+def _state_of_plan(project: ProjectFiles, store: Store, sync: Sync, status: SyncStatus) -> tuple[str, str | None]:
+    try:
+        plan = guards.admit(project, sync, status, store)
+        # Only a run sees some holds, as they need the destination.
+        if (last := status.last_run) and (last.plan_id, last.status) == (plan.plan_id, "held"):
+            return "held", last.error or ""
+        guards.check_brakes(project, store, sync, plan)
+    except guards.Refused as refusal:
+        return refusal.status, str(refusal)
+    except ConfigError as error:
+        return "misconfigured", str(error)
+    # A full refresh sends its rows again in every run, but is in sync once they are confirmed.
+    return "pending" if any(status.pending().values()) else "in sync", None
 
 
 def unclaimed_warnings(project: ProjectFiles, store: Store) -> list[str]:

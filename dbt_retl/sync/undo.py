@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 
 from dbt_retl.errors import ConfigError, RetlError
 from dbt_retl.project.manifest import Sync
+from dbt_retl.store.audit import pending_renames
 from dbt_retl.store.corrections import Undo, find_plan, find_runs
 from dbt_retl.store.rows import Plan, Run, SyncState
 from dbt_retl.sync import binding, guards
@@ -49,8 +50,7 @@ def undo_run(
             f"The audit has no run '{run_id}' that sent anything. `dbt-retl status` and retl_runs show the IDs, "
             "and `retention_days` sets how long runs are kept."
         )
-    # Until a run, a renamed sync's history stands under its old name.
-    renamed = {status.former_name: name for name, status in context.store.statuses().items()}
+    renamed = pending_renames(context.store)
     runs = [replace(run, sync_name=renamed.get(run.sync_name, run.sync_name)) for run in runs]
     if not any(run.sync_name in by_name for run in runs):
         names = ", ".join(run.sync_name for run in runs)

@@ -10,8 +10,7 @@ SUPPORTED = ("postgres", "duckdb", "snowflake", "bigquery", "trino", "redshift",
 
 
 def connect(profile: Profile) -> Warehouse:
-    credentials = profile.credentials()
-    kind = str(credentials.get("type")).lower()
+    kind = profile.warehouse_type
     if kind not in SUPPORTED:
         raise ConfigError(
             f"{profile.where}: the warehouse type '{kind}' is not supported. Use one of: {', '.join(SUPPORTED)}."
@@ -23,5 +22,5 @@ def connect(profile: Profile) -> Warehouse:
             f"{profile.where}: the {kind} adapter is not installed here ({error}). Install dbt-{kind} beside "
             f"the runner, or the runner with its `{kind}` extra."
         ) from None
-    warehouse: Warehouse = module.connect(profile, credentials)
+    warehouse: Warehouse = module.connect(profile, profile.credentials())
     return warehouse

@@ -2,7 +2,6 @@
 
 import io
 import json
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, Self
@@ -14,7 +13,7 @@ from google.cloud import bigquery
 from dbt_retl import redaction
 from dbt_retl.project.profile import Profile
 from dbt_retl.warehouses.base import Params
-from dbt_retl.warehouses.cloud import TAG, CloudWarehouse, column_types, open_through_dbt
+from dbt_retl.warehouses.cloud import TAG, CloudWarehouse, column_types, inlined, open_through_dbt
 
 _TYPES = {bool: "BOOL", int: "INT64", float: "FLOAT64", str: "STRING", datetime: "TIMESTAMP"}
 _LABELS = {"tool": TAG}
@@ -35,16 +34,15 @@ def _type_of(value: Any) -> str:
 
 def _named(sql: str, params: Params) -> tuple[str, list[Any]]:
     """Each parameter needs a type, which a null takes from its place if written out."""
-    values = iter(params)
     named: list[Any] = []
 
-    def name(_: object) -> str:
-        if (value := next(values)) is None:
+    def placeholder(value: Any) -> str:
+        if value is None:
             return "null"
         named.append(bigquery.ScalarQueryParameter(f"p{len(named)}", _type_of(value), value))
         return f"@{named[-1].name}"
 
-    return re.sub(r"\?", name, sql) if params else sql, named
+    return inlined(sql, params, placeholder), named
 
 
 class BigQuery(CloudWarehouse):

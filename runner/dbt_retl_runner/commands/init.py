@@ -6,6 +6,7 @@ import click
 from dbt_retl.api import Project
 from dbt_retl.destinations import BUILT_IN
 from dbt_retl.errors import ConfigError
+from dbt_retl.project.config import config_path
 from dbt_retl.project.files import ProjectFiles
 from dbt_retl_runner.commands.options import project_options
 from dbt_retl_runner.output.printing import say
@@ -61,7 +62,7 @@ def _as_key(target: str) -> str:
 
 
 def _write(project: ProjectFiles) -> None:
-    path, target = project.folder / "retl.yml", project.target or project.profile.target
+    path, target = config_path(project.folder), project.target or project.profile.target
     try:
         with path.open("x", encoding="utf-8") as file:
             file.write(_FILE.format(types=", ".join(BUILT_IN), target=_as_key(target)))
@@ -75,8 +76,8 @@ def _write(project: ProjectFiles) -> None:
 def command(project: Project) -> None:
     """Write a first retl.yml for the profile's target, and print the next steps. It overwrites nothing."""
     files = project.files()
-    if found := [path for name in ("retl.yml", "retl.yaml") if (path := files.folder / name).exists()]:
-        say(f"{found[0]} exists, and was left as it is.")
+    if (path := config_path(files.folder)).exists():
+        say(f"{path} exists, and was left as it is.")
     else:
         _write(files)
     for number, step in enumerate((_PACKAGE, _BLOCK, _RUN), 1):

@@ -42,7 +42,7 @@ class Services:
 
 
 def admits_one_process(project: ProjectFiles) -> bool:
-    return str(project.profile.credentials().get("type")).lower() == "duckdb"
+    return project.profile.warehouse_type == "duckdb"
 
 
 def _by_name(project: ProjectFiles) -> dict[str, Sync]:

@@ -22,7 +22,7 @@ LOG_NAME = "retl_warehouse_check.log"
 def check_warehouse(files: ProjectFiles, announce: Callable[[str], None], on_step: Callable[[Step], None]) -> Report:
     """It raises only if it could not start, and then it has created nothing."""
     profile = files.profile
-    kind = str(profile.credentials().get("type")).lower()
+    kind = profile.warehouse_type
     if kind not in FILES:
         raise ConfigError(f"{profile.where}: there is no check for the type '{kind}', only for: {', '.join(FILES)}.")
     samples, report = samples_of(kind), Report(kind, profile.target, new_schema_name())

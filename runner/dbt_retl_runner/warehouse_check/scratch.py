@@ -4,11 +4,12 @@ import json
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from dbt_retl.errors import RetlError
+from dbt_retl.project.dbt_command import location_flags
 from dbt_retl.project.files import ProjectFiles
 from dbt_retl.store.rows import Plan
 from dbt_retl.store.store import Store
@@ -53,11 +54,10 @@ class Scratch:
         self._target = profile.target
         profiles_dir = folder if is_file else profile.path.parent.resolve()
         if is_file:
-            output = {"type": profile.credentials()["type"], "path": str(folder / "scratch.duckdb")}
+            output = {"type": profile.warehouse_type, "path": str(folder / "scratch.duckdb")}
             self._write("profiles.yml", {name: {"target": profile.target, "outputs": {profile.target: output}}})
-        self._place = folder, profiles_dir, name, profile.target, folder / "target"
-        flags = "--project-dir", "--profiles-dir", "--profile", "--target", "--target-path"
-        self._flags = [str(part) for pair in zip(flags, self._place, strict=True) for part in pair]
+        self._files = ProjectFiles(folder, profiles_dir, name, profile.target, folder / "target")
+        self._flags = location_flags(self.files())
         self._dbt, self._env = dbt_program(), environment(profiles_dir / "profiles.yml")
         self.log = folder / "logs" / "dbt.log"
 
@@ -89,7 +89,8 @@ class Scratch:
         )
 
     def files(self) -> ProjectFiles:
-        return ProjectFiles(*self._place)
+        """As they are now."""
+        return replace(self._files)
 
     def dbt(self, *args: str) -> DbtOutcome:
         results = self.folder / "target" / "run_results.json"
