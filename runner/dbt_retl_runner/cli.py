@@ -1,5 +1,7 @@
 """The `dbt-retl` command."""
 
+import gc
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -69,4 +71,8 @@ def cli() -> None:
 
 
 def main() -> None:
+    # Imports make many objects, and a run makes millions of rows. The default settings would collect far too often.
+    gc.set_threshold(50_000, 2, 2)
+    # httpx imports its own command line wherever click and rich are installed. With this it does without.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     cli(prog_name="dbt-retl")
