@@ -1,9 +1,9 @@
 """Tells each recipient once when a sync's state changes."""
 
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
 from uuid import uuid4
 
 from dbt_retl.alerts.finished import FinishedSync, FollowUp, destination_for
@@ -14,6 +14,7 @@ from dbt_retl.project.files import ProjectFiles
 from dbt_retl.redaction import redact
 from dbt_retl.store.corrections import find_plan
 from dbt_retl.store.notes import Notes
+from dbt_retl.store.rows import Run
 from dbt_retl.store.store import Store
 from dbt_retl.sync.binding import RateLimiters
 from dbt_retl.sync.health import is_first_contact
@@ -23,6 +24,14 @@ from dbt_retl.warehouses.base import Busy
 HEALTHY = "recovered"
 _TOPIC = "alerts"
 _LONGEST_CAUSE = 700
+
+
+@dataclass(frozen=True)
+class Alert:
+    state: str
+    text: str
+    run: Run | None = None
+    """None for an alert about the server itself."""
 
 
 def recipients(project: ProjectFiles) -> Sequence[Recipient]:
@@ -69,12 +78,12 @@ def send_alerts(
             key, state = f"{one.sync.name}/{recipient.destination}/{recipient.object}", state_of(one)
             if told.get(key, HEALTHY) == state:
                 continue
-            event = {"state": state, "text": words_for(project, store, one), **facts(one.result)}
+            alert = Alert(state, words_for(project, store, one), one.result)
             # Whoever holds the lock is telling of this sync, and the next run corrects what it told.
             with suppress(Busy), store.warehouse.lock(store.schema, f"alert:{one.sync.name}"):
                 fresh = Notes(store, _TOPIC)
                 if fresh.get(key, HEALTHY) != state and (
-                    sent := send_alert(project, limiters, recipient, event, one.cloud_target)
+                    sent := send_alert(project, limiters, recipient, alert, one.cloud_target)
                 ):
                     follow_ups.append(sent)
                     if sent.status == "failed":
@@ -88,19 +97,24 @@ def send_alert(
     project: ProjectFiles,
     limiters: RateLimiters,
     recipient: Recipient,
-    event: Mapping[str, Any],
+    alert: Alert,
     cloud_target: str | None = None,
 ) -> FollowUp | None:
     """None if the recipient does not exist for the target."""
-    syncs = [event["sync_name"]] if "sync_name" in event else []
+    syncs = [alert.run.sync_name] if alert.run else []
     try:
         if (destination := destination_for(project, recipient.destination, cloud_target)) is None:
             return None
-        text = redact(f"dbt-retl ({destination.target}): {event['text']}")
-        alert = {"event": "alert", "event_id": str(uuid4()), "target": destination.target, **event, "text": text}
-        post(limiters, destination, recipient.object, alert)
+        event = {
+            "event": "alert",
+            "event_id": str(uuid4()),
+            "target": destination.target,
+            "state": alert.state,
+            "text": redact(f"dbt-retl ({destination.target}): {alert.text}"),
+        }
+        post(limiters, destination, recipient.object, event | (facts(alert.run) if alert.run else {}))
     except RetlError as error:
         return FollowUp(
             "alert", recipient.destination, syncs, "failed", redact(f"{error} It is tried again next time.")
         )
-    return FollowUp("alert", recipient.destination, syncs, "succeeded", event["state"])
+    return FollowUp("alert", recipient.destination, syncs, "succeeded", alert.state)

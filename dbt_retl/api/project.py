@@ -23,7 +23,7 @@ from dbt_retl.sync.guards import REPLAN, Refused
 from dbt_retl.sync.options import RunOptions
 from dbt_retl.sync.run import RunContext
 from dbt_retl.sync.run_many import SyncEvent
-from dbt_retl.sync.status import overviews, unclaimed_warnings
+from dbt_retl.sync.status import Overview, overviews, unclaimed_warnings
 
 if TYPE_CHECKING:
     from dbt_retl.api.row_test import RowTestResult
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from dbt_retl.suggest.suggestion import Suggestion
     from dbt_retl.sync.drift import DriftResult
     from dbt_retl.sync.forget import Forgotten
+    from dbt_retl.sync.health import Health
     from dbt_retl.sync.undo import UndoResult
 
 
@@ -85,14 +86,21 @@ class Project:
 
             if live:
                 raise ConfigError("A comparison with another target calls no destination, so it cannot be live.")
-            views = compare(files, syncs, against, samples)
-            return PlanResult([replace(view, samples=list(map(parsed, view.samples))) for view in views], [])
+            return PlanResult(_with_parsed_samples(compare(files, syncs, against, samples)), [])
         with open_store(files) as store:
-            views = overviews(files, store, syncs, samples)
-            views = [replace(view, samples=list(map(parsed, view.samples))) for view in views]
+            views = _with_parsed_samples(overviews(files, store, syncs, samples))
             if live:
                 compare_live(RunContext(files, store, RunOptions(dry_run=True), self._limiters), views)
             return PlanResult(views, unclaimed_warnings(files, store))
+
+    def status(self, select: Selection = (), exclude: Selection = ()) -> "BySync[Health]":
+        """Each sync's state and last run, with its problems and what to do about them. It calls no destination."""
+        from dbt_retl.sync.health import check_health
+
+        files = self.files()
+        syncs = chosen(files, select, exclude)
+        with open_store(files) as store:
+            return BySync(check_health(files, store, overviews(files, store, syncs)), unclaimed_warnings(files, store))
 
     def history(
         self, key: str, select: Selection = (), exclude: Selection = (), *, limit: int = 20
@@ -274,6 +282,10 @@ class Project:
         files = self.files()
         with open_store(files) as store:
             return resets.forget_sync(files, store, name)
+
+
+def _with_parsed_samples(views: list[Overview]) -> list[Overview]:
+    return [replace(view, samples=list(map(parsed, view.samples))) for view in views]
 
 
 def _absolute(given: str | Path | None) -> Path | None:

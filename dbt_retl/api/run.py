@@ -13,6 +13,7 @@ from dbt_retl.sync.status import Overview, unclaimed_warnings
 
 if TYPE_CHECKING:
     from dbt_retl.dbt_cloud.builds import Build
+    from dbt_retl.dbt_cloud.client import CloudRun
 
 
 def run_and_follow_up(
@@ -37,13 +38,28 @@ def run_and_follow_up(
     return result
 
 
-def cloud_build(files: ProjectFiles, run_id: int, cancel: threading.Event, minutes: float = 360) -> "Build":
-    """Waits for a dbt Cloud run to succeed, and returns what `Project.run` takes as `build`."""
-    from dbt_retl.dbt_cloud.builds import await_success, download
+def cloud_build(
+    files: ProjectFiles,
+    *,
+    run_id: int | None = None,
+    job_id: int | None = None,
+    minutes: float = 360,
+    keep_manifest: bool = False,
+    on_found: "Callable[[CloudRun], None]" = lambda run: None,
+    cancel: threading.Event | None = None,
+) -> "Build":
+    """What `Project.run` takes as `build`: a dbt Cloud run once it has succeeded, or else the job's latest success."""
+    from dbt_retl.dbt_cloud import builds
     from dbt_retl.dbt_cloud.client import CloudClient
 
+    files.profile  # noqa: B018 - a missing profile shows before the wait, not after it
     with CloudClient(files.config, cancel) as cloud:
-        return download(cloud, await_success(cloud, cloud.run(run_id), minutes))[0]
+        run = builds.latest_run(cloud, job_id or 0) if run_id is None else cloud.run(run_id)
+        on_found(run)
+        build, manifest = builds.download(cloud, builds.await_success(cloud, run, minutes))
+    if keep_manifest:
+        builds.keep(manifest, files.manifest_file)
+    return build
 
 
 def compare_live(context: RunContext, views: Sequence[Overview]) -> None:

@@ -136,7 +136,7 @@ def await_success(cloud: CloudClient, run: CloudRun, minutes: float) -> CloudRun
         raise CloudError(f"The dbt Cloud run {run.id} {run.why_ci}, and is never delivered. Run a deployment job.")
     clock = cloud.session.limiter.clock
     deadline, pause = clock.now() + minutes * 60, 0.5
-    while run.status not in ENDINGS or (run.status == SUCCESS and run.still_saving):
+    while not run.has_ended or (run.status == SUCCESS and run.still_saving):
         if clock.now() >= deadline:
             raise CloudError(f"The dbt Cloud run {run.id} has not ended in {minutes:g} minutes. Raise --wait.")
         cloud.session.sleep(min(pause, deadline - clock.now()))

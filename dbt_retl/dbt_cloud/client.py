@@ -54,6 +54,10 @@ class CloudRun(BaseModel):
         return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
 
     @property
+    def has_ended(self) -> bool:
+        return self.status in ENDINGS
+
+    @property
     def ended_at(self) -> datetime:
         return self.finished_at or datetime.min.replace(tzinfo=UTC)
 

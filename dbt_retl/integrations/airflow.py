@@ -17,7 +17,7 @@ from airflow.sdk import BaseOperator, Context, TaskGroup
 from dbt_retl.api import ConfigError, Project, RunResult, SyncEvent
 from dbt_retl.api.run import cloud_build
 from dbt_retl.api.selection import Selection, terms
-from dbt_retl.integrations.steps import run_step, selector, step_name
+from dbt_retl.integrations.steps import metadata_of, run_step, selector, step_name
 from dbt_retl.project.manifest import Manifest, Sync
 from dbt_retl.sync.order import Order
 from dbt_retl.sync.sharing import object_of
@@ -73,7 +73,9 @@ class RetlOperator(BaseOperator):
         with self._project() as project:
 
             def run(on_event: Callable[[SyncEvent], None], cancel: threading.Event) -> RunResult:
-                build = cloud_build(project.files(), self._cloud_run_id(), cancel) if self.follows_dbt_cloud else None
+                build = None
+                if self.follows_dbt_cloud:
+                    build = cloud_build(project.files(), run_id=self._cloud_run_id(), cancel=cancel)
                 return project.run(
                     self.select,
                     self.exclude,
@@ -87,7 +89,7 @@ class RetlOperator(BaseOperator):
 
             report = run_step(run, self._cancel, self.log.log)
         # Not returned, as a task that fails has counts too.
-        instance.xcom_push("return_value", report.syncs)
+        instance.xcom_push("return_value", {each.sync_name: metadata_of(each) for each in report.results})
         if report.interruption:
             raise report.interruption
         if report.failure:

@@ -15,7 +15,7 @@ from dagster_dbt import DagsterDbtTranslator, DbtCliResource, DbtProject
 
 from dbt_retl.api import Project
 from dbt_retl.api.selection import Selection
-from dbt_retl.integrations.steps import StepReport, run_step, selector, step_name
+from dbt_retl.integrations.steps import StepReport, cause_of, metadata_of, run_step, selector, step_name
 from dbt_retl.project.manifest import Manifest, Sync
 from dbt_retl.sync.order import Order
 
@@ -137,16 +137,16 @@ def _dbt_variable(name: str) -> str | None:
 
 
 def _events(report: StepReport, name: str) -> Iterator[Any]:
-    for sync, facts in report.syncs.items():
-        event = dg.MaterializeResult if facts["status"] == "succeeded" else dg.AssetObservation
-        metadata = {label: value for label, value in facts.items() if value is not None}
-        yield event(asset_key=dg.AssetKey([name, step_name(sync)]), metadata=metadata)
+    for result in report.results:
+        event = dg.MaterializeResult if result.status == "succeeded" else dg.AssetObservation
+        metadata = {label: value for label, value in metadata_of(result).items() if value is not None}
+        yield event(asset_key=dg.AssetKey([name, step_name(result.sync_name)]), metadata=metadata)
     if report.interruption:
         raise report.interruption
     if report.failure:
         config = json.dumps({"ops": {name: {"config": {"approve": report.held_plans}}}})
         hint = f"\nTo approve from Dagster, launch with the config {config}" if report.held_plans else ""
-        causes = {sync: facts["cause"] for sync, facts in report.syncs.items() if facts["cause"]}
+        causes = {each.sync_name: cause for each in report.results if (cause := cause_of(each))}
         raise dg.Failure(report.failure + hint, metadata=causes, allow_retries=report.worth_retrying)
 
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 from dbt_retl.api import ConfigError, RetlError, RunResult, SyncEvent, SyncResult
 from dbt_retl.project.manifest import Sync
@@ -25,8 +24,8 @@ Log = Callable[[int, str], None]
 
 @dataclass
 class StepReport:
-    syncs: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """Each sync's status, counts and cause, in the order that they ended."""
+    results: list[SyncResult] = field(default_factory=list)
+    """In the order that the syncs ended."""
     failure: str | None = None
     worth_retrying: bool = False
     interruption: BaseException | None = None
@@ -34,7 +33,7 @@ class StepReport:
 
     @property
     def held_plans(self) -> list[str]:
-        return [facts["plan_id"] for facts in self.syncs.values() if facts["status"] == "held"]
+        return [each.plan_id for each in self.results if each.status == "held" and each.plan_id]
 
 
 def step_name(name: str) -> str:
@@ -52,12 +51,13 @@ def run_step(run: Callable[..., RunResult], cancel: threading.Event, log: Log) -
     report = StepReport()
 
     def on_event(event: SyncEvent) -> None:
+        result = event.result
         if event.kind == "started":
-            log(logging.INFO, f"{event.result.sync_name}: started")
+            log(logging.INFO, f"{result.sync_name}: started")
         elif event.kind == "finished":
-            report.syncs[event.result.sync_name] = facts = _facts(event.result)
-            counts = [f"{facts[name]:,} {name}" for name in COUNTS if facts[name]]
-            log(logging.INFO, f"{event.result.sync_name}: {', '.join([facts['status'], *counts])}")
+            report.results.append(result)
+            counts = [f"{rows:,} {name}" for name in COUNTS if (rows := getattr(result, name))]
+            log(logging.INFO, f"{result.sync_name}: {', '.join([result.status, *counts])}")
 
     # Orchestrators stop a step by raising on its main thread, at any point. That must not be within a write.
     with _logging_to(log), ThreadPoolExecutor(1, "retl-step") as pool:
@@ -81,7 +81,7 @@ def run_step(run: Callable[..., RunResult], cancel: threading.Event, log: Log) -
     for follow_up in result.follow_ups:
         log(logging.WARNING if follow_up.status == "failed" else logging.INFO, redact(str(follow_up)))
     failed = [each for each in result.syncs if not each.ok]
-    causes = [f"{each.sync_name}: {each.status}: {_cause(each)}" for each in failed]
+    causes = [f"{each.sync_name}: {each.status}: {cause_of(each)}" for each in failed]
     report.failure = redact("\n".join([*causes, *map(str, result.failed_actions)])) or None
     report.worth_retrying = any(map(_may_pass, failed))
     return report
@@ -92,14 +92,15 @@ def _may_pass(result: SyncResult) -> bool:
     return result.status in ("busy", "interrupted") or (result.status == "failed" and not result.completed)
 
 
-def _cause(result: SyncResult) -> str | None:
+def cause_of(result: SyncResult) -> str | None:
     rows = [f"{count:,} x {' '.join(error.split())}" for error, count in result.errors.most_common(_COMMONEST)]
     return redact("\n".join(filter(None, [result.error, *rows]))) or None
 
 
-def _facts(result: SyncResult) -> dict[str, Any]:
+def metadata_of(result: SyncResult) -> dict[str, str | int | None]:
+    """Its status, counts and cause, for the orchestrator to store."""
     named = {name: getattr(result, name) for name in ("status", "run_id", "plan_id", "completed", *COUNTS)}
-    return named | {"cause": _cause(result)}
+    return named | {"cause": cause_of(result)}
 
 
 class _Redacting(logging.Handler):

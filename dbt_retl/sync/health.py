@@ -32,6 +32,10 @@ class Health:
     problems: list[Problem] = field(default_factory=list)
     """The most urgent first."""
 
+    @property
+    def sync_name(self) -> str:
+        return self.view.sync.name
+
 
 def check_health(project: ProjectFiles, store: Store, views: Sequence[Overview]) -> list[Health]:
     audit = Audit(store, project.manifest)

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Any
 from uuid import uuid4
 
 from dbt_retl.errors import RetlError, nearest
@@ -18,20 +17,20 @@ from dbt_retl.sync.run import locked
 from dbt_retl.sync.upkeep import age_values, trim_audit
 
 
-def reset_event(name: str, kind: str, state: SyncState, **changed: Any) -> Event:
+def reset_event(name: str, kind: str, state: SyncState) -> Event:
     """A reset overtakes every plan made so far, and shows in the runs."""
     now, number = datetime.now(UTC), state.event_number + 1
     run = Run(name, str(uuid4()), kind if kind == "forget" else f"reset --{kind}", now, status="reset", finished_at=now)
-    return Event("reset", name, run, replace(state, event_number=number, version=number, sent_plan_id=None, **changed))
+    return Event("reset", name, run, replace(state, event_number=number, version=number, sent_plan_id=None))
 
 
-def _own(project: ProjectFiles, sync: Sync, status: SyncStatus) -> tuple[Plan, SyncState]:
+def _plan_and_state(project: ProjectFiles, sync: Sync, status: SyncStatus) -> tuple[Plan, SyncState]:
     """A schema that targets share may hold another target's state under this name."""
     plan = guards.own_plan(project, sync, status.plan)
     return plan, status.state or SyncState(plan.state_id)
 
 
-def _with_mapping(sync: Sync, plan: Plan) -> None:
+def _require_mapping(sync: Sync, plan: Plan) -> None:
     guards.check_block(sync, plan)
     if not plan.record_identity:
         raise RetlError(f"its newest plan is blocked: {plan.blocked}")
@@ -39,24 +38,24 @@ def _with_mapping(sync: Sync, plan: Plan) -> None:
 
 def resend(project: ProjectFiles, store: Store, sync: Sync) -> str:
     with locked(store, sync.name) as status:
-        _, state = _own(project, sync, status)
-        store.append(reset_event(sync.name, "resend", state, resend_through=state.event_number))
+        _, state = _plan_and_state(project, sync, status)
+        store.append(reset_event(sync.name, "resend", replace(state, resend_through=state.event_number)))
     return "every row will be sent again, and pending deletes are kept."
 
 
 def accept_columns(project: ProjectFiles, store: Store, sync: Sync) -> str:
     with locked(store, sync.name) as status:
-        plan, state = _own(project, sync, status)
-        _with_mapping(sync, plan)
-        store.append(reset_event(sync.name, "accept-columns", state, model_columns=plan.model_columns))
+        plan, state = _plan_and_state(project, sync, status)
+        _require_mapping(sync, plan)
+        store.append(reset_event(sync.name, "accept-columns", replace(state, model_columns=plan.model_columns)))
     return f"its columns are now: {', '.join(plan.model_columns or ())}."
 
 
 def accept(project: ProjectFiles, store: Store, sync: Sync, keep_state: bool = False) -> str:
     """Takes the newest plan's key, match and object, and the destination's present account, as right."""
     with locked(store, sync.name) as status:
-        plan, state = _own(project, sync, status)
-        _with_mapping(sync, plan)
+        plan, state = _plan_and_state(project, sync, status)
+        _require_mapping(sync, plan)
         target = binding.target_of(project, sync, plan)
         info = binding.sync_info(sync, plan.kinds)
         with binding.new_session(target) as session, binding.opened(sync, target, info, session) as destination:
@@ -70,7 +69,7 @@ def accept(project: ProjectFiles, store: Store, sync: Sync, keep_state: bool = F
             states.drop_old_records(store, fresh)
             return "it starts afresh. Every row will be sent, and records sent before are left as they are."
         kept = state.accepting(plan, afresh=False, moved=moved)
-        store.append(reset_event(sync.name, "accept", kept, account=now.accounts[0]))
+        store.append(reset_event(sync.name, "accept", replace(kept, account=now.accounts[0])))
     return "the change is accepted, and what was delivered is kept."
 
 
@@ -95,7 +94,7 @@ def adopt(project: ProjectFiles, store: Store, sync: Sync, old_name: str) -> str
         if new:
             retired.append(Event("reset", None, state=replace(new, event_number=new.event_number + 1)))
         states.rename_notes(store, old_name, sync.name)
-        store.append(*retired, reset_event(sync.name, "renamed-from", old, cursor_value=None))
+        store.append(*retired, reset_event(sync.name, "renamed-from", replace(old, cursor_value=None)))
     return f"it has adopted the state and history of {old_name}."
 
 

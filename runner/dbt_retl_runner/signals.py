@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -24,3 +25,11 @@ def stopping_gracefully(stop: Callable[[], None]) -> Iterator[None]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def cancel_on_signal() -> Iterator[threading.Event]:
+    """The `cancel` for a call of the API."""
+    cancel = threading.Event()
+    with stopping_gracefully(cancel.set):
+        yield cancel

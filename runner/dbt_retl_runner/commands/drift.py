@@ -1,4 +1,3 @@
-import threading
 from typing import Any
 
 import click
@@ -9,7 +8,7 @@ from dbt_retl_runner.commands.options import Command, output_option, project_opt
 from dbt_retl_runner.output.comparison import clipped
 from dbt_retl_runner.output.printing import headline, indented, say_json, table
 from dbt_retl_runner.output.summary import print_summary, result_json
-from dbt_retl_runner.signals import stopping_gracefully
+from dbt_retl_runner.signals import cancel_on_signal
 
 _COLUMNS = ("primary_key", "field", "expected", "found")
 
@@ -57,8 +56,7 @@ def command(
     output: str,
 ) -> None:
     """Read the records back, and list those that were edited or are missing. It exits with 1 if any are left so."""
-    cancel = threading.Event()
-    with stopping_gracefully(cancel.set):
+    with cancel_on_signal() as cancel:
         result = project.drift(selected, excluded, sample=sample, repair=repair, cancel=cancel)
     if output == "json":
         say_json({"syncs": list(map(_describe, result.syncs))})

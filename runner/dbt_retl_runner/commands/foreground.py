@@ -1,25 +1,22 @@
 """Runs syncs in the foreground, for `run`, `retry` and `reset --baseline`."""
 
 import gc
-import threading
+from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any
 
-from dbt_retl.api import Project, RunResult
+from dbt_retl.api import RunResult
 from dbt_retl_runner.output import progress
-from dbt_retl_runner.output.printing import say, say_json
+from dbt_retl_runner.output.printing import say, say_json, warn
 from dbt_retl_runner.output.summary import print_summary, result_json
-from dbt_retl_runner.signals import stopping_gracefully
+from dbt_retl_runner.signals import cancel_on_signal
 
 
-def run_in_foreground(project: Project, output: str, **options: Any) -> int:
-    """`options` are those of `Project.run`. Returns the exit code."""
-    # A run makes millions of short-lived rows, which the default settings would collect far too often.
+def run_in_foreground(run: Callable[..., RunResult], output: str) -> int:
+    """`run` takes `on_event` and `cancel`, as `Project.run` does. Returns the exit code."""
+    # What is imported stays for good, so no collection need look at it again.
     gc.freeze()
-    gc.set_threshold(50_000, 2, 2)
-    cancel = threading.Event()
-    with stopping_gracefully(cancel.set), progress.showing() as show:
-        result = project.run(on_event=show, cancel=cancel, **options)
+    with cancel_on_signal() as cancel, progress.showing() as show:
+        result = run(on_event=show, cancel=cancel)
     if output == "json":
         syncs, follow_ups = list(map(result_json, result.syncs)), list(map(asdict, result.follow_ups))
         say_json({"run_id": result.run_id, "syncs": syncs, "follow_up": follow_ups, "warnings": result.warnings})
@@ -29,8 +26,7 @@ def run_in_foreground(project: Project, output: str, **options: Any) -> int:
             say(f"Run {result.run_id}")
         for follow_up in result.follow_ups:
             say(str(follow_up), err=follow_up.status == "failed")
-        for warning in result.warnings or ([] if result else ["The selection leaves no sync to run."]):
-            say(f"Warning: {warning}", err=True)
+        warn(result.warnings or ([] if result else ["The selection leaves no sync to run."]))
     return _exit_code(result)
 
 

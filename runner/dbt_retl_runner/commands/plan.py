@@ -2,17 +2,13 @@ from typing import Any
 
 import click
 
-from dbt_retl.api import PlanResult, Project
-from dbt_retl.project.files import ProjectFiles
-from dbt_retl.store.audit import Audit
-from dbt_retl.store.store import Store
+from dbt_retl.api import Project
+from dbt_retl.sync.problems import MOST_SAMPLES
 from dbt_retl.sync.status import Overview
-from dbt_retl.warehouses import connect
 from dbt_retl_runner.commands.options import Command, output_option, project_options, selection_options
 from dbt_retl_runner.output.comparison import clipped, difference_lines
-from dbt_retl_runner.output.estimate import changed_fields, requests_for
-from dbt_retl_runner.output.markdown import NONE_BUILT, SyncEntry, comment
-from dbt_retl_runner.output.printing import counts, headline, indented, say, say_json
+from dbt_retl_runner.output.markdown import NONE_BUILT, comment
+from dbt_retl_runner.output.printing import counts, headline, indented, say, say_json, warn
 from dbt_retl_runner.output.summary import comparison_json, print_comparison
 
 
@@ -42,19 +38,11 @@ def _print(view: Overview, with_id: bool) -> None:
         indented(clipped(f"{row['op']} {row['primary_key']}  {change}", 600))
 
 
-def _markdown(files: ProjectFiles, result: PlanResult, against: str | None) -> str:
-    with connect(files.profile) as warehouse:
-        audit = Audit(Store(warehouse, files.manifest.home), files.manifest)
-        entries = [
-            SyncEntry(view, requests_for(files, audit, view), *changed_fields(audit, view), view.samples)
-            for view in result.syncs
-        ]
-    return comment(against or files.profile.target, entries, result.warnings)
-
-
 @click.command("plan", cls=Command)
 @selection_options
-@click.option("--samples", type=click.IntRange(0, 1000), help="Rows to show of each operation: 3, or none in Markdown.")
+@click.option(
+    "--samples", type=click.IntRange(0, MOST_SAMPLES), help="Rows to show of each operation: 3, or none in Markdown."
+)
 @click.option("--live", is_flag=True, help="Also compare with the records at the destination.")
 @click.option("--against", metavar="TARGET", help="Show what that target would send of the models just built here.")
 @output_option("markdown")
@@ -74,7 +62,7 @@ def command(
         samples = 0 if output == "markdown" else 3
     result = project.plan(selected, excluded, samples=samples, live=live, against=against)
     if output == "markdown":
-        say(_markdown(project.files(), result, against))
+        say(comment(project.files(), result, against))
     elif output == "json":
         say_json({"syncs": list(map(_describe, result.syncs)), "warnings": result.warnings})
     else:
@@ -82,6 +70,5 @@ def command(
             _print(view, with_id=not against)
         if not result.syncs:
             say(NONE_BUILT)
-        for warning in result.warnings:
-            say(f"Warning: {warning}", err=True)
+        warn(result.warnings)
     raise SystemExit(0 if result.ok else 1)

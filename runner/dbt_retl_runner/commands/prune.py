@@ -29,7 +29,10 @@ def command(
     """Remove old runs, plans and changelog rows. What a sync has delivered is never forgotten by this."""
     if forget:
         message = "\n".join(map(project.remove_state, dict.fromkeys(forget)))
-        say_json({"message": message}) if output == "json" else say(message)
+        if output == "json":
+            say_json({"message": message})
+        else:
+            say(message)
         return
     pruned = project.prune(selected, excluded, days=days).syncs
     if output == "json":

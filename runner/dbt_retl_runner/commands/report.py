@@ -5,14 +5,9 @@ import click
 from dbt_retl.api import Project
 from dbt_retl.api.selection import chosen
 from dbt_retl.errors import ConfigError
-from dbt_retl.store.audit import Audit
-from dbt_retl.store.store import open_store
-from dbt_retl.sync.health import check_health
-from dbt_retl.sync.status import overviews, unclaimed_warnings
 from dbt_retl_runner.commands.options import Command, project_options, selection_options
 from dbt_retl_runner.output.printing import say
-from dbt_retl_runner.report.gather import gather
-from dbt_retl_runner.report.page import render
+from dbt_retl_runner.report.page import build_page
 
 
 @click.command("report", cls=Command)
@@ -31,11 +26,7 @@ def command(
 ) -> None:
     """Write one self-contained HTML file from the audit. It calls no destination."""
     files = project.files()
-    syncs = chosen(files, selected, excluded)
-    with open_store(files) as store:
-        audit, found = Audit(store, files.manifest), check_health(files, store, overviews(files, store, syncs))
-        sections = gather(audit, found, 0 if no_values else rows)
-        page = render(files, audit, sections, unclaimed_warnings(files, store), with_rows=not no_values)
+    page = build_page(files, chosen(files, selected, excluded), 0 if no_values else rows)
     path = file or files.target_folder / "retl_report.html"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

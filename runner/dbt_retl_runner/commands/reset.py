@@ -1,4 +1,5 @@
 from dataclasses import asdict
+from functools import partial
 
 import click
 
@@ -33,17 +34,16 @@ def command(
     output: str,
 ) -> None:
     """Change what dbt-retl believes a destination holds. It sends nothing itself."""
-    if sum(map(bool, (resend, baseline, accept, accept_columns, renamed_from, moved_from))) != 1 or (
-        keep_state and not accept
-    ):
+    ways = [resend, baseline, accept, accept_columns, renamed_from, moved_from]
+    if sum(map(bool, ways)) != 1 or (keep_state and not accept):
         raise click.UsageError(
             "Give one of --resend, --baseline, --accept, --accept-columns, --renamed-from or --moved-from."
         )
     if not selected:
         raise click.UsageError("Name the syncs to reset, or pass -s '*' for all.")
     if baseline:
-        asked = {"select": selected, "exclude": excluded, "baseline": True}
-        raise SystemExit(run_in_foreground(project, output, triggered_by="reset --baseline", **asked))
+        run = partial(project.run, selected, excluded, baseline=True, triggered_by="reset --baseline")
+        raise SystemExit(run_in_foreground(run, output))
     result = project.reset(
         selected,
         excluded,

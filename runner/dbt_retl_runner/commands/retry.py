@@ -1,3 +1,5 @@
+from functools import partial
+
 import click
 
 from dbt_retl.api import Project
@@ -18,8 +20,5 @@ def command(
     output: str,
 ) -> None:
     """Run, and send parked rows too, with their newest values. Each gets three more tries."""
-    raise SystemExit(
-        run_in_foreground(
-            project, output, select=selected, exclude=excluded, threads=threads, triggered_by="retry", retry_parked=True
-        )
-    )
+    run = partial(project.run, selected, excluded, threads=threads, triggered_by="retry", retry_parked=True)
+    raise SystemExit(run_in_foreground(run, output))

@@ -3,12 +3,9 @@ from dataclasses import asdict
 import click
 
 from dbt_retl.api import Project, RecordHistory
-from dbt_retl.api.selection import chosen
-from dbt_retl.store.store import open_store
-from dbt_retl.sync.health import Health, check_health, most_urgent_first
-from dbt_retl.sync.status import overviews, unclaimed_warnings
+from dbt_retl.sync.health import Health, most_urgent_first
 from dbt_retl_runner.commands.options import Command, output_option, project_options, selection_options
-from dbt_retl_runner.output.printing import indented, say, say_json, table
+from dbt_retl_runner.output.printing import indented, say, say_json, table, warn
 from dbt_retl_runner.output.record_history import print_history
 from dbt_retl_runner.output.summary import run_json
 
@@ -84,13 +81,9 @@ def command(
     if key is not None:
         _print_histories(project.history(key, selected, excluded, limit=limit).syncs, output)
         return
-    files = project.files()
-    syncs = chosen(files, selected, excluded)
-    with open_store(files) as store:
-        found, warnings = check_health(files, store, overviews(files, store, syncs)), unclaimed_warnings(files, store)
+    result = project.status(selected, excluded)
     if output == "json":
-        say_json({"syncs": list(map(_as_json, found)), "warnings": warnings})
-        return
-    _print(found)
-    for warning in warnings:
-        say(f"Warning: {warning}", err=True)
+        say_json({"syncs": list(map(_as_json, result.syncs)), "warnings": result.warnings})
+    else:
+        _print(result.syncs)
+        warn(result.warnings)

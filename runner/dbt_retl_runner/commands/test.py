@@ -1,4 +1,3 @@
-import threading
 from dataclasses import asdict
 from typing import Any
 
@@ -8,8 +7,8 @@ from dbt_retl import exact_json
 from dbt_retl.api import Project
 from dbt_retl.api.row_test import RowTestResult
 from dbt_retl_runner.commands.options import output_option, project_options
-from dbt_retl_runner.output.printing import headline, indented, say, say_json, table
-from dbt_retl_runner.signals import stopping_gracefully
+from dbt_retl_runner.output.printing import headline, indented, say, say_json, table, warn
+from dbt_retl_runner.signals import cancel_on_signal
 
 _EFFECTS = {
     "created": "It created a record.",
@@ -52,8 +51,7 @@ def _print(result: RowTestResult) -> None:
     )
     say()
     indented(_ALREADY_RIGHT if result.unchanged else _EFFECTS.get(result.effect or "") or result.error or "")
-    for warning in result.warnings:
-        say(f"Warning: {warning}", err=True)
+    warn(result.warnings)
 
 
 @click.command("test")
@@ -66,8 +64,7 @@ def command(project: Project, name: str, key: str | None, output: str) -> None:
 
     The row is really sent. A pending one counts as delivered afterwards. A delete needs --key.
     """
-    cancel = threading.Event()
-    with stopping_gracefully(cancel.set):
+    with cancel_on_signal() as cancel:
         result = project.test(name, key, cancel=cancel)
     if output == "json":
         say_json(asdict(result))

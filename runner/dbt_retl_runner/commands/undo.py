@@ -1,4 +1,3 @@
-import threading
 from collections.abc import Sequence
 
 import click
@@ -11,7 +10,7 @@ from dbt_retl_runner.commands.options import Command, confirm, output_option, pr
 from dbt_retl_runner.output.comparison import clipped, difference_lines
 from dbt_retl_runner.output.printing import headline, indented, say_json
 from dbt_retl_runner.output.summary import print_summary, result_json
-from dbt_retl_runner.signals import stopping_gracefully
+from dbt_retl_runner.signals import cancel_on_signal
 
 _STEPS = {
     "restore": "to get their earlier values back, in each field that no one has edited since",
@@ -65,8 +64,8 @@ def command(
         if names:
             if not yes:
                 confirm("Undo it?", output)
-            cancel, others = threading.Event(), [each for each in result.syncs if not each.has_work]
-            with stopping_gracefully(cancel.set):
+            others = [each for each in result.syncs if not each.has_work]
+            with cancel_on_signal() as cancel:
                 result = project.undo(run_id, names, delete_created=delete_created, cancel=cancel)
             for each in result.syncs if output == "text" else ():
                 _print_outcome(each)

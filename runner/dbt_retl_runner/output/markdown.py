@@ -5,9 +5,15 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from dbt_retl.api import PlanResult
+from dbt_retl.project.files import ProjectFiles
+from dbt_retl.store.audit import Audit
+from dbt_retl.store.store import Store
 from dbt_retl.sync.status import Overview
+from dbt_retl.warehouses import connect
 from dbt_retl.warehouses.base import Row
 from dbt_retl_runner.output.comparison import Difference, clipped, differences, side_by_side
+from dbt_retl_runner.output.estimate import changed_fields, requests_for
 from dbt_retl_runner.output.printing import clean
 
 MOST_CHARACTERS = 60_000
@@ -23,8 +29,8 @@ class SyncEntry:
     view: Overview
     requests: int | None
     changed: Counter[str]
+    """In how many of the `compared` updates each field changes."""
     compared: int
-    samples: list[Row]
 
 
 def code(text: str, most: int = 200) -> str:
@@ -76,9 +82,9 @@ def _details(entry: SyncEntry) -> Iterator[str]:
         commonest = sorted(entry.changed.items(), key=lambda item: (-item[1], item[0]))[:_MOST_FIELDS]
         rows = [[code(name), f"{count:,}", f"{count / entry.compared:.0%}"] for name, count in commonest]
         yield from table(["Field", "Updates", "Share"], rows, numeric=2)
-    if entry.samples:
+    if view.samples:
         yield from ("Samples:", "")
-        yield from table(["Operation", "Key", "Field", "Old", "New"], list(_samples(entry.samples)))
+        yield from table(["Operation", "Key", "Field", "Old", "New"], list(_samples(view.samples)))
 
 
 def _lines(target: str, entries: Sequence[SyncEntry], warnings: Sequence[str]) -> Iterator[str]:
@@ -96,8 +102,13 @@ def _lines(target: str, entries: Sequence[SyncEntry], warnings: Sequence[str]) -
             yield from (f"#### {code(entry.view.sync.name)}", "", *details)
 
 
-def comment(target: str, entries: Sequence[SyncEntry], warnings: Sequence[str]) -> str:
-    text = "\n".join(_lines(target, entries, warnings))
+def comment(project: ProjectFiles, result: PlanResult, against: str | None) -> str:
+    with connect(project.profile) as warehouse:
+        audit = Audit(Store(warehouse, project.manifest.home), project.manifest)
+        entries = [
+            SyncEntry(view, requests_for(project, audit, view), *changed_fields(audit, view)) for view in result.syncs
+        ]
+    text = "\n".join(_lines(against or project.profile.target, entries, result.warnings))
     if len(text) > MOST_CHARACTERS:
         text = text[:MOST_CHARACTERS].rpartition("\n")[0] + "\n\nThe rest does not fit in a comment."
     return text.rstrip()

@@ -1,7 +1,7 @@
 """Plain-text output. Everything passes through here, so that no secret or control character is printed."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from decimal import Decimal
 from typing import Any
@@ -22,6 +22,11 @@ def clean(text: str) -> str:
 
 def say(text: str = "", *, err: bool = False) -> None:
     click.echo(clean(text), err=err)
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        say(f"Warning: {warning}", err=True)
 
 
 def headline(name: str, status: str, rest: str = "") -> None:

@@ -13,13 +13,16 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from dbt_retl.project.files import ProjectFiles
+from dbt_retl.project.manifest import Sync
 from dbt_retl.store.audit import Audit
-from dbt_retl.sync.health import most_urgent_first
+from dbt_retl.store.store import open_store
+from dbt_retl.sync.health import check_health, most_urgent_first
 from dbt_retl.sync.problems import counted
+from dbt_retl.sync.status import overviews, unclaimed_warnings
 from dbt_retl_runner.output.comparison import clipped, differences, former_match, match_text, side_by_side
 from dbt_retl_runner.output.printing import clean
 from dbt_retl_runner.report import chart
-from dbt_retl_runner.report.gather import Section
+from dbt_retl_runner.report.gather import Section, gather
 
 _TONES = {
     "bad": (
@@ -98,7 +101,15 @@ def _environment() -> Environment:
     return jinja
 
 
-def render(
+def build_page(project: ProjectFiles, syncs: Sequence[Sync], rows: int) -> bytes:
+    """With so many `rows` of each sync and operation. With none, it has no key, value or error text."""
+    with open_store(project) as store:
+        audit = Audit(store, project.manifest)
+        sections = gather(audit, check_health(project, store, overviews(project, store, syncs)), rows)
+        return _render(project, audit, sections, unclaimed_warnings(project, store), with_rows=rows > 0)
+
+
+def _render(
     project: ProjectFiles, audit: Audit, sections: Sequence[Section], warnings: Sequence[str], with_rows: bool
 ) -> bytes:
     (style, style_source), (script, script_source) = _asset("style.css"), _asset("search.js")

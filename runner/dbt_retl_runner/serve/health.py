@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from dbt_retl.alerts.alerts import HEALTHY, recipients, send_alert
+from dbt_retl.alerts.alerts import HEALTHY, Alert, recipients, send_alert
 from dbt_retl.delivery.pacing import Stopped
 from dbt_retl.errors import RetlError
 from dbt_retl.project.automation import Recipient
@@ -56,11 +56,17 @@ class ServerHealth:
         with self._telling, suppress(RetlError):
             project = replace(self._project)
             for recipient in recipients(project):
-                if self._told.get((part, recipient), HEALTHY) != state and (
-                    follow_up := send_alert(project, self._limiters, recipient, {"state": state, "text": text})
-                ):
-                    log.info(str(follow_up))
-                    if follow_up.status == "succeeded" and failing:
-                        self._told[part, recipient] = state
-                    elif follow_up.status == "succeeded":
-                        del self._told[part, recipient]
+                if self._told.get((part, recipient), HEALTHY) != state:
+                    self._tell(project, part, recipient, Alert(state, text))
+
+    def _tell(self, project: ProjectFiles, part: str, recipient: Recipient, alert: Alert) -> None:
+        follow_up = send_alert(project, self._limiters, recipient, alert)
+        if follow_up is None:
+            return
+        log.info(str(follow_up))
+        if follow_up.status != "succeeded":
+            return
+        if alert.state == HEALTHY:
+            del self._told[part, recipient]
+        else:
+            self._told[part, recipient] = alert.state
