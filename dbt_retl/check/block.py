@@ -1,4 +1,4 @@
-"""Finds every fault of a block, and keeps the sound rest of it for the checks that follow."""
+"""Finds every fault of a block, and keeps the valid rest of it for the checks that follow."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -33,7 +33,8 @@ def draft_of(sync: Sync) -> Draft:
 
     # Validation stops at an unknown key, so each key is tried alone.
     draft = Draft(None)
-    kept = {key: value for key, written in sync.written.items() for value in _sound(draft, sync, key, written)}
+    tried = {key: _valid_part(draft, sync, key, value) for key, value in sync.written.items()}
+    kept = {key: value for key, value in tried.items() if value is not None}
     if "mode" in draft.unsure and "fields" not in kept:
         # The mode that was meant may need none.
         draft.unsure.add("fields")
@@ -59,20 +60,20 @@ def draft_of(sync: Sync) -> Draft:
     return draft
 
 
-def _sound(draft: Draft, sync: Sync, key: str, value: Any) -> list[Any]:
-    """What can be kept of the key's value, if anything."""
+def _valid_part(draft: Draft, sync: Sync, key: str, value: Any) -> Any:
+    """What can be kept of the key's value, or None. Its faults go into the draft."""
     faults = _faults(_STAND_INS | {key: value}, sync.where)
     if not faults:
-        return [] if value is None else [value]
+        return value
     if value is None and key in Block.model_fields:
-        return []
+        return None
     draft.unsure.update(get_close_matches(key, Block.model_fields, n=1))
     if key not in ("fields", "identifiers") or not isinstance(value, Mapping):
         draft.problems += faults
-        return []
+        return None
     each = {name: _faults(_STAND_INS | {key: {name: source}}, sync.where) for name, source in value.items()}
     draft.problems += [fault for faults in each.values() for fault in faults]
-    return [{name: source for name, source in value.items() if not each[name]}]
+    return {name: source for name, source in value.items() if not each[name]}
 
 
 def _faults(written: Mapping[str, Any], where: str) -> list[str]:

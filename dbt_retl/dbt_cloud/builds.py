@@ -41,7 +41,10 @@ class Work:
             if which in (*_BUILDING, "run-operation") and invocation and invocation not in self.invocations:
                 self.invocations.add(invocation)
                 self.nodes |= {result.get("unique_id") for result in results.get("results") or ()}
-                building, operation = (step, operation) if which in _BUILDING else (building, step)
+                if which in _BUILDING:
+                    building = step
+                else:
+                    operation = step
         if run.retrying_run_id and run.retrying_run_id < run.id:
             # A retry resumes where the failed run stopped, so the two together are the job's work.
             failed = cloud.run(run.retrying_run_id)
@@ -83,18 +86,20 @@ class Build:
     def _expected(self, sync: Sync, plan: Plan | None) -> ExpectedPlan:
         """A run that only tested the model vouches for the plan that it found. Any other, for its own alone."""
         only_tested = sync.node["unique_id"] not in self.work.nodes and not self.overtaken_by(plan)
-        ours = plan is not None and (only_tested or plan.invocation_id in self.work.invocations)
+        is_vouched_for = plan is not None and (only_tested or plan.invocation_id in self.work.invocations)
         refusal = Refused(
             f"its newest plan was not made by the dbt Cloud run {self.run.id}. If a later run has replaced it, "
             "deliver that one once it has succeeded. If not, check that the profile reaches the job's warehouse, "
             "and that the vars retl_enabled and retl_targets let the job plan."
         )
-        return ExpectedPlan(only=plan.plan_id if plan and ours else "", refusal=refusal)
+        return ExpectedPlan(only=plan.plan_id if plan and is_vouched_for else "", refusal=refusal)
 
 
 def download(cloud: CloudClient, run: CloudRun) -> tuple[Build, dict[str, Any]]:
     """The build, and its manifest as dbt wrote it."""
-    run, work = run if run.run_steps else cloud.run(run.id), Work()
+    if not run.run_steps:
+        run = cloud.run(run.id)
+    work = Work()
     step = work.read(cloud, run)
     if step is None:
         raise NothingBuilt(

@@ -47,37 +47,62 @@ def find_traces(store: Store, value: str, names: Collection[str] | None) -> list
     """
     traces: dict[str, Trace] = {}
     keyed_by, events = _kinds_of_syncs(store)
+
+    def is_new(name: str, key: str) -> bool:
+        return name not in traces or (name in events and key not in traces[name].primary_keys)
+
     keys, (matches, patterns) = key_spellings(value), _has_value(store, [value], events)
     where, params = f"primary_key in ({marks(keys)}) or {matches}", [*keys, *patterns]
     for turn in range(_MOST_ROUNDS):
         sql = f"select distinct sync_name, primary_key from ({_every_row(store)}) as stored where {where}"
-        found = [
-            (name, key)
-            for name, key in store.warehouse.fetch(sql, params)[1]
-            if key is not None and (names is None or name in names)
-            if name not in traces or (name in events and key not in traces[name].primary_keys)
-        ]
+        rows = [(name, key) for name, key in store.warehouse.fetch(sql, params)[1] if key is not None]
+        found = [(name, key) for name, key in rows if (names is None or name in names) and is_new(name, key)]
         if not found:
             break
         if len(found) > _MOST_ROWS:
             raise ConfigError(f"Over {_MOST_ROWS:,} rows have that value, so it names no one person.")
-        for name, key in found:
-            traces.setdefault(name, Trace(name)).primary_keys.add(key)
-        pairs = [f"{name} {key}" for name, key in found]
-        sql = f"select sync_name, match_value, sum(changes) from ({_every_row(store)}) as stored"
-        sql += f" where {_PAIR} in ({marks(pairs)}) group by sync_name, match_value"
-        for name, match, changes in store.warehouse.fetch(sql, pairs)[1]:
-            traces[name].match_values.update(filter(None, [match]))
-            traces[name].changes += int(changes)
-        if not turn and names is None and value.isdigit():
+        _add_rows(store, traces, found)
+        if turn == 0 and names is None and value.isdigit():
             _check_one_person(value, traces.values(), keyed_by)
-        # A bare number, or a part of a composite value, is too likely to be something else in another sync.
-        singles = [values_of([match]) for name in traces.keys() - events for match in traces[name].match_values]
-        texts = [values[0] for values in singles if len(values) == 1 and not values[0].isdigit()]
-        twins = [f"{other} {key}" for name, key in found for other in keyed_by if keyed_by[other] == keyed_by.get(name)]
+
+        # The next round looks for the same keys in syncs of the same model, and for the match values everywhere.
+        alike = [(other, key) for name, key in found for other in keyed_by if keyed_by[other] == keyed_by.get(name)]
+        pairs = _pairs(found + alike)
+        texts = _telling_values(trace for name, trace in traces.items() if name not in events)
         matches, patterns = _has_value(store, texts, events) if texts else ("false", [])
-        where, params = f"{_PAIR} in ({marks([*pairs, *twins])}) or {matches}", [*pairs, *twins, *patterns]
+        where, params = f"{_PAIR} in ({marks(pairs)}) or {matches}", [*pairs, *patterns]
     return sorted(traces.values(), key=lambda trace: trace.sync_name)
+
+
+def _pairs(rows: Iterable[tuple[str, str]]) -> list[str]:
+    """Each sync's name and primary key, as `_PAIR` has them."""
+    return [f"{name} {key}" for name, key in rows]
+
+
+def _add_rows(store: Store, traces: dict[str, Trace], rows: Sequence[tuple[str, str]]) -> None:
+    """Adds each row's key to its sync's trace, with the match values that it has had."""
+    for name, key in rows:
+        traces.setdefault(name, Trace(name)).primary_keys.add(key)
+    _, matches = store.warehouse.fetch(
+        f"select sync_name, match_value, sum(changes) from ({_every_row(store)}) as stored "
+        f"where {_PAIR} in ({marks(rows)}) group by sync_name, match_value",
+        _pairs(rows),
+    )
+    for name, match, changes in matches:
+        if match:
+            traces[name].match_values.add(match)
+        traces[name].changes += int(changes)
+
+
+def _telling_values(traces: Iterable[Trace]) -> list[str]:
+    """A bare number, or a part of a composite value, is too likely to be something else in another sync."""
+    return [value for value in single_values(traces) if not value.isdigit()]
+
+
+def single_values(traces: Iterable[Trace]) -> list[str]:
+    """The match values that have only one part."""
+    matches = (values_of([match]) for trace in traces for match in trace.match_values)
+    return [parts[0] for parts in matches if len(parts) == 1]
 
 
 def _check_one_person(number: str, traces: Iterable[Trace], keyed_by: Mapping[str, object]) -> None:
@@ -107,7 +132,8 @@ def _kinds_of_syncs(store: Store) -> tuple[dict[str, object], set[str]]:
         for known in (status.plan, status.state):
             if known and known.record_identity:
                 keyed_by[name] = (known.relation, *known.record_identity["primary_key"])
-                events |= {name} if known.record_identity["mode"] == "append_only" else set()
+                if known.record_identity["mode"] == "append_only":
+                    events.add(name)
     return keyed_by, events
 
 
@@ -116,10 +142,8 @@ def _has_value(store: Store, values: Sequence[str], events: Collection[str]) -> 
     where, params = match_condition(store, values)
     if events and (texts := [value for value in values if not value.isdigit()]):
         in_fields, patterns = match_condition(store, texts, "fields")
-        where, params = (
-            f"{where} or (sync_name in ({marks([*events])}) and ({in_fields}))",
-            [*params, *events, *patterns],
-        )
+        where += f" or (sync_name in ({marks([*events])}) and ({in_fields}))"
+        params += [*events, *patterns]
     return where, params
 
 

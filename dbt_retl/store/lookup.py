@@ -4,7 +4,7 @@ No index helps, as one would slow every first load. So each table is scanned onc
 only where that may have missed something, and all else is read by plan and position.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple, TypeVar
@@ -60,15 +60,12 @@ def find_row(store: Store, status: SyncStatus, value: str) -> StoredRow | None:
     def search(among: Sequence[PlanKey]) -> list[Row]:
         return changes_where(store, among, where, params, f"{order}, plan_id desc, seq desc limit {_MOST_HITS}")
 
-    # What a merged first load wrote is in the records, or in the later change that renamed or deleted it.
-    state = status.state
-    unsearched = [p for p in plans if state and _has_merged(state) and p.plan_id == state.state_id]
-    unsearched = [] if status.plan and status.plan.is_first else unsearched
+    unsearched = _merged_first_load(status, plans)
     changes = search([plan for plan in plans if plan not in unsearched])
     merged = _merged_where(store, status, where, params, f"{order}, updated_at desc limit {_MOST_HITS}")
     if not (changes or merged):
         changes, unsearched = search(unsearched), []
-    heeds_case, member = not (state and state.case_insensitive), exact_json.dumps(value)
+    heeds_case, member = not (status.state and status.state.case_insensitive), exact_json.dumps(value)
 
     def rank(hit: Row) -> tuple[Any, ...]:
         is_exact = heeds_case and member in (hit["match_value"] or "")
@@ -86,6 +83,14 @@ def find_row(store: Store, status: SyncStatus, value: str) -> StoredRow | None:
     elif key:
         found.changes += changes_where(store, unsearched, "primary_key = ?", [key])
     return found
+
+
+def _merged_first_load(status: SyncStatus, plans: Iterable[PlanKey]) -> list[PlanKey]:
+    """It is searched last: what it wrote is in the records, or in the later change that renamed or deleted it."""
+    state = status.state
+    if not (state and _has_merged(state)) or (status.plan and status.plan.is_first):
+        return []
+    return [plan for plan in plans if plan.plan_id == state.state_id]
 
 
 def _add_the_rest(store: Store, status: SyncStatus, plans: Sequence[PlanKey], found: StoredRow) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dbt_retl.destinations.contract import FieldInfo, Kind, Normalization
-from dbt_retl.project.block import Block
+from dbt_retl.project.block import Block, Match
 from dbt_retl.project.config import DestinationTarget
 from dbt_retl.project.manifest import Node, Sync
 from dbt_retl.suggest.words import candidates, is_consent, is_foreign_id, meaning, pair
@@ -51,10 +51,8 @@ def propose(
     proposal = Proposal(dict(sync.written))
     if not block.match and described is not None:
         _choose_match(proposal, block, kinds, described)
-    matches = _block_of(sync, proposal.block).matches
-    if not block.match and any(part.field in cls.hashed for part in matches):
-        parts = [{"column": part.column, "field": part.field, **_hashing(part.field, cls.hashed)} for part in matches]
-        proposal.block["match"] = parts[0] if len(parts) == 1 else parts
+    if not block.match:
+        _hash_match(proposal, _block_of(sync, proposal.block).matches, cls.hashed)
     block = _block_of(sync, proposal.block)
 
     taken = {*block.sources, *(part.field for part in block.matches)}
@@ -83,6 +81,13 @@ def propose(
         proposal.notes.append("this destination also takes fields of your own, so any column can be added by name.")
     proposal.block = {key: proposal.block[key] for key in (*_ORDER, *proposal.block) if key in proposal.block}
     return proposal
+
+
+def _hash_match(proposal: Proposal, matches: Sequence[Match], hashed: Mapping[str, Normalization]) -> None:
+    """Where the destination takes a match field only hashed, writes the match out to say so."""
+    if any(part.field in hashed for part in matches):
+        parts = [{"column": part.column, "field": part.field, **_hashing(part.field, hashed)} for part in matches]
+        proposal.block["match"] = parts[0] if len(parts) == 1 else parts
 
 
 def _block_of(sync: Sync, written: Mapping[str, Any]) -> Block:

@@ -122,10 +122,7 @@ def _repair(admitted: AdmittedPlan, comparer: Comparer) -> None:
 
     def sending(writer: OutcomeWriter) -> Sending:
         observed = ObservedWriter(admitted.store, admitted.state.state_id, result.run_id)
-        return Sending(
-            Shape(
-                shape.variables, shape.set_if_empty, prepare=ReadFirst(comparer, observed, writer.seen, {}, always=True)
-            )
-        )
+        read_first = ReadFirst(comparer, observed, writer.seen, {}, always=True)
+        return Sending(Shape(shape.variables, shape.set_if_empty, prepare=read_first))
 
     send_plan(admitted, None, sending)

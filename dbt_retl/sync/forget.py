@@ -8,7 +8,7 @@ from dbt_retl.errors import ConfigError, RetlError
 from dbt_retl.project.files import ProjectFiles
 from dbt_retl.project.manifest import Sync
 from dbt_retl.store.audit import pending_renames
-from dbt_retl.store.erasure import Trace, count_mentions, erase, find_traces, values_of
+from dbt_retl.store.erasure import Trace, count_mentions, erase, find_traces, single_values, values_of
 from dbt_retl.store.keys import digests
 from dbt_retl.store.store import Store
 from dbt_retl.store.upkeep import merge
@@ -66,9 +66,8 @@ def _note_mentions(
     store: Store, traces: Sequence[Trace], found: list[Forgotten], names: Collection[str] | None
 ) -> None:
     """A row such as a deal can name the person in a field. It is not theirs, and erasing it would send it again."""
-    known_as = [values_of([match]) for trace in traces for match in trace.match_values]
     by_name = {each.sync_name: each for each in found}
-    for name, rows in sorted(count_mentions(store, [each[0] for each in known_as if len(each) == 1]).items()):
+    for name, rows in sorted(count_mentions(store, single_values(traces)).items()):
         if names is None or name in names:
             if name not in by_name:
                 found.append(by_name.setdefault(name, Forgotten(name, [], [], 0)))

@@ -139,10 +139,10 @@ def state_left_behind(
 ) -> str | None:
     """Before a first run: the package's schema may have changed, and left the sync's state behind."""
     names = {each.name for each in project.manifest.syncs}
-    ours = [other for other in elsewhere if other.target == plan.target and other.sync_name in names]
-    for other in ours:
+    own_states = [other for other in elsewhere if other.target == plan.target and other.sync_name in names]
+    for other in own_states:
         if other.sync_name == sync.name and other.account in accounts:
-            there = " ".join(sorted(each.sync_name for each in ours if each.schema == other.schema))
+            there = " ".join(sorted(each.sync_name for each in own_states if each.schema == other.schema))
             move = f"dbt-retl reset -s {there} --moved-from {other.schema}"
             return f"it has no history here, but the schema {other.schema} has. To move that here, run `{move}`."
     return None

@@ -6,7 +6,7 @@ them anew in each run, so it also restores a row that arrived while its removal 
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -14,7 +14,7 @@ from dbt_retl.delivery.sender import with_retries
 from dbt_retl.destinations.audience import Audience
 from dbt_retl.destinations.changes import Change, Identifier, Outcome, Sharing
 from dbt_retl.destinations.contract import Destination
-from dbt_retl.store.members import Attempt, newest_version_before, row_versions, rows_sharing
+from dbt_retl.store.members import Attempt, RowVersions, newest_version_before, row_versions, rows_sharing
 from dbt_retl.store.rows import Plan, SyncState
 from dbt_retl.store.store import Store
 from dbt_retl.sync.binding import Connection
@@ -58,12 +58,22 @@ def _with_unconfirmed(store: Store, plan: Plan, state: SyncState, pages: Pages) 
         yield [change._replace(unconfirmed=versions.get(change.seq)) for change in page] if versions else page
 
 
+@dataclass(frozen=True)
+class _Removal:
+    """A change that may remove someone."""
+
+    unconfirmed: tuple[str, ...]
+    """The versions of its row that may have landed."""
+    old_identifiers: set[Identifier]
+    """All that its row was known by."""
+
+
 class _Members:
     def __init__(self, store: Store, plan: Plan, state: SyncState, connection: Connection, audience: Audience) -> None:
         self._store, self._plan, self._state = store, plan, state
         self._connection, self._audience = connection, audience
-        self._removals: dict[int, tuple[tuple[str, ...], set[Identifier]]] = {}
-        """For each change that may remove someone: its unconfirmed versions, and all that its row was known by."""
+        self._removals: dict[int, _Removal] = {}
+        """By `seq`."""
         self._overtakes = bytearray((plan.changes or 0) + 1)
         """By `seq`: an earlier request for the same row is under way."""
         self._busy: dict[Identifier, set[int]] = defaultdict(set)
@@ -85,26 +95,35 @@ class _Members:
             yield ready
 
     def _read_versions(self) -> None:
-        identifiers = self._audience.identifiers
         # The platform is asked only after the statement has ended, as a request may have to write to the store.
         unfinished: dict[Attempt, list[tuple[int, bool]]] = defaultdict(list)
         for row in row_versions(self._store, self._plan, self._state, only_doubted=False):
-            others = [attempt for attempt in row.attempts if attempt.fields != row.fields]
-            old = set(identifiers(row.previous or "{}")).union(*(identifiers(each.fields or "{}") for each in others))
-            # An earlier change that lacked one of them has removed it, even if this one brings it back.
-            since = [row.fields, *(each.fields for each in others if each.fields != row.previous)]
-            removes = not row.fields or any(old - identifiers(fields or "{}") for fields in since)
-            if removes:
-                self._removals[row.seq] = row.unconfirmed, old
+            removal = self._removal_of(row)
+            if removal:
+                self._removals[row.seq] = removal
             for attempt in row.attempts:
                 is_other = attempt.fields != row.fields
-                if (removes or is_other) and attempt.status in ("awaiting", "in_doubt", "sending"):
+                if (removal or is_other) and attempt.status in ("awaiting", "in_doubt", "sending"):
                     unfinished[attempt._replace(fields=None)].append((row.seq, is_other))
         for attempt, changes in unfinished.items():
-            for seq, is_other in changes if self._is_under_way(attempt) else ():
+            if not self._is_under_way(attempt):
+                continue
+            for seq, is_other in changes:
                 self._overtakes[seq] |= is_other or attempt.status == "awaiting"
-                for identifier in self._removals[seq][1] if seq in self._removals else ():
+                for identifier in self._old_identifiers(seq):
                     self._busy[identifier].add(seq)
+
+    def _removal_of(self, row: RowVersions) -> _Removal | None:
+        identifiers = self._audience.identifiers
+        others = [attempt.fields for attempt in row.attempts if attempt.fields != row.fields]
+        old = {identifier for fields in (row.previous, *others) for identifier in identifiers(fields or "{}")}
+        # An earlier change that lacked one of them has removed it, even if this one brings it back.
+        since = [row.fields, *(fields for fields in others if fields != row.previous)]
+        removes = not row.fields or any(old - identifiers(fields or "{}") for fields in since)
+        return _Removal(row.unconfirmed, old) if removes else None
+
+    def _old_identifiers(self, seq: int) -> set[Identifier]:
+        return self._removals[seq].old_identifiers if seq in self._removals else set()
 
     def _is_under_way(self, attempt: Attempt) -> bool:
         if attempt.status == "awaiting" and (receipt := attempt.receipt):
@@ -113,7 +132,7 @@ class _Members:
 
     def _read_holders(self) -> None:
         destination, audience = self._connection.destination, self._audience
-        wanted = {identifier for _, old in self._removals.values() for identifier in old}
+        wanted = {identifier for removal in self._removals.values() for identifier in removal.old_identifiers}
         mapped = [group for group in destination.identifier_groups if self._plan.kinds.keys() >= set(group)]
         groups = [[name for name in group if name in destination.hashed] for group in mapped]
         for row in rows_sharing(self._store, self._plan, self._state, groups) if wanted else ():
@@ -126,10 +145,10 @@ class _Members:
     def _completed(self, change: Change) -> Change:
         if change.seq not in self._removals:
             return change
-        unconfirmed, old = self._removals[change.seq]
-        held = sorted(identifier for identifier in old if identifier in self._holders)
+        removal = self._removals[change.seq]
+        held = sorted(identifier for identifier in removal.old_identifiers if identifier in self._holders)
         rows = {fields: None for each in held for fields in self._holders[each] if fields != change.fields_json}
-        return change._replace(unconfirmed=unconfirmed, sharing=Sharing(frozenset(held), tuple(rows)))
+        return change._replace(unconfirmed=removal.unconfirmed, sharing=Sharing(frozenset(held), tuple(rows)))
 
     def _must_wait(self, change: Change) -> bool:
         """Only for requests that are with the platform already, so two changes never wait for each other."""
@@ -139,7 +158,7 @@ class _Members:
             return True
         if not self._busy:
             return False
-        _, old = self._removals.get(change.seq, ((), set()))
+        old = self._old_identifiers(change.seq)
         others = [self._busy.get(each, ()) for each in old | self._audience.identifiers(change.fields_json)]
         # A repeat of a request that got no answer goes ahead, or two such rows would hold each other up.
         return any(others) and not any(change.seq in seqs for seqs in others)

@@ -73,13 +73,13 @@ class Advice:
 
     def command(self, name: str, *args: str) -> str:
         """It names the sync alone, and the target, as whoever reads it may have another by default."""
-        selector = self.sync.name
-        if len({selector, *(each.name for each in self._namesakes())}) > 1:
-            selector = f"sync:{selector}"
+        selector = f"sync:{self.sync.name}" if self._name_selects_others() else self.sync.name
         return shlex.join(["dbt-retl", name, "-s", selector, *args, "-t", self.project.profile.target])
 
-    def _namesakes(self) -> list[Sync]:
-        return select(self.project.manifest, [self.sync.name]) if self.sync.name.isidentifier() else []
+    def _name_selects_others(self) -> bool:
+        """As it does where a model of that name has other syncs."""
+        name = self.sync.name
+        return name.isidentifier() and any(each.name != name for each in select(self.project.manifest, [name]))
 
     def without_errors(self, problem: Problem) -> Problem:
         """For readers who are not to see any row."""
@@ -95,7 +95,8 @@ class Advice:
 
     def held(self, plan: Plan, reason: str, *, first_contact: bool, is_compared: bool) -> Problem:
         """One approval lifts every hold, so a first contact gets no command for it until it has been compared."""
-        deletes = bool({"max_deletes", *(["first_plan"] if plan.deletes else [])} & set(plan.held_by or ()))
+        brakes = plan.held_by or []
+        deletes = "max_deletes" in brakes or ("first_plan" in brakes and plan.deletes > 0)
         kind: ProblemKind = "mass_deletion" if deletes else "awaiting_review" if first_contact else "held"
         cause = f"is held because {reason}"
         if first_contact and not is_compared:

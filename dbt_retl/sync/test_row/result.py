@@ -67,7 +67,8 @@ class RowTest:
         if status != "succeeded":
             return "nothing" if status == "skipped" else None
         if op in ("delete", "clear"):
-            return "nothing" if self.before is not None and not self.before else f"{op.removesuffix('e')}ed"
+            found_none = self.before is not None and not self.before
+            return "nothing" if found_none else {"delete": "deleted", "clear": "cleared"}[op]
         if mode == "append_only":
             return "created"
         if self.before is None:

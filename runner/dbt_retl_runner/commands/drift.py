@@ -21,8 +21,10 @@ def _describe(result: DriftResult) -> dict[str, Any]:
 
 def _print(result: DriftResult) -> None:
     if not (result.edited or result.missing):
-        clean = result.status == "succeeded"
-        headline(result.sync_name, "in sync" if clean else result.status, f", {result.checked:,} records read" * clean)
+        if result.status == "succeeded":
+            headline(result.sync_name, "in sync", f", {result.checked:,} records read")
+        else:
+            headline(result.sync_name, result.status)
         indented(result.error or "")
         return
     counts = f", {result.edited:,} edited and {result.missing:,} missing of {result.checked:,} records read"

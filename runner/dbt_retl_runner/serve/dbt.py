@@ -68,6 +68,7 @@ class Dbt:
                     process.wait(_GRACE_SECONDS)
                 except subprocess.TimeoutExpired:
                     process.kill()
+                # Below zero, as for a signal, whatever dbt says: it is not to be tried again sync by sync.
                 return -abs(process.wait()) or -1
         return process.returncode
 

@@ -74,7 +74,7 @@ class Scheduler:
                 timer.next = timer.trigger.next_after(now) or timer.next
         ready = [event for event in self.waiting.values() if (event.not_before or now) <= now]
         held_up = {event.sync for event in ready if self._clashes(event.sync)}
-        ready = [w for w in ready if w.sync not in held_up and not self._before(w.sync) & held_up]
+        ready = [event for event in ready if held_up.isdisjoint({event.sync, *self._before(event.sync)})]
         batch = [event for event in ready if event.build is ready[0].build]
         for event in batch:
             del self.waiting[event.key]

@@ -130,7 +130,8 @@ class CloudPoller:
             # A job that is listed only to be started may belong to another project.
             if _has_package(build.manifest):
                 log.info(f"The dbt Cloud run {run.id} of the job {job} has succeeded.")
-                self._found(build, newest := run.ended_at > self._newest)
+                newest = run.ended_at > self._newest
+                self._found(build, newest)
                 self._newest = max(self._newest, run.ended_at)
                 if newest and not (project.has_checkout or project.manifest_path):
                     builds.keep(manifest, project.manifest_file)

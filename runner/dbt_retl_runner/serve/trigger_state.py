@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import datetime
 
 from dbt_retl.project.files import ProjectFiles
@@ -28,11 +28,9 @@ class TriggerState:
         self._syncs, self._now = syncs, now
         held = set()
         for name in sorted({event.sync for event in events}):
-            try:
+            with suppress(Busy):
                 stack.enter_context(self.store.warehouse.lock(self.store.schema, f"trigger:{name}"))
                 held.add(name)
-            except Busy:
-                pass
         self._notes = Notes(self.store, "triggers")
         self.locked_elsewhere = [event for event in events if event.sync not in held]
         """Another server is at these. They are looked at again, in case it dies."""

@@ -14,7 +14,7 @@ from dbt_retl.dbt_cloud.client import CloudClient
 from dbt_retl.errors import RetlError
 from dbt_retl.project.files import ProjectFiles
 from dbt_retl.project.manifest import Sync
-from dbt_retl.store.rows import Run
+from dbt_retl.store.rows import Plan, Run
 from dbt_retl.sync.binding import RateLimiters
 from dbt_retl.sync.options import ExpectedPlan, RunOptions
 from dbt_retl.sync.order import Order
@@ -107,15 +107,19 @@ class TriggeredRun:
         plans = state.store.newest_plans()
         expected = build.expected_plans([self._syncs[event.sync] for event in state.due], plans)
         for event in list(state.due):
-            plan = plans.get(event.sync)
-            job = plan.cloud_job_id if plan and build.overtaken_by(plan) else None
-            if job in self._project.config.cloud_targets and self._triggers[event.sync].follows(int(job or 0)):
+            if job := self._replacing_job(build, event.sync, plans.get(event.sync)):
                 log.info(f"{event.sync}: a later run of the job {job} has replaced its plan, and fires if it succeeds.")
-            elif event.sync in expected:
-                continue
-            state.due.remove(event)
-            self._mark_served(state, event)
+            if job or event.sync not in expected:
+                state.due.remove(event)
+                self._mark_served(state, event)
         return expected
+
+    def _replacing_job(self, build: Build, sync: str, plan: Plan | None) -> int | None:
+        """The job that has planned the sync since the build, if it is one that triggers the sync."""
+        job = plan.cloud_job_id if plan and build.overtaken_by(plan) else None
+        if job and job in self._project.config.cloud_targets and self._triggers[sync].follows(int(job)):
+            return int(job)
+        return None
 
     def _with_missed_runs(self, state: TriggerState, build: Build) -> Build:
         """A run that this server missed may have built a model that the newest did not."""
