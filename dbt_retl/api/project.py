@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dbt_retl.api.history import RecordHistory, parsed, record_history
-from dbt_retl.api.results import BySync, CheckResult, Corrections, PlanResult, Pruned, ResetResult, RunResult, SyncReset
+from dbt_retl.api.results import BySync, CheckResult, PlanResult, Pruned, ResetResult, Results, RunResult, SyncReset
 from dbt_retl.api.run import compare_live, run_and_follow_up
 from dbt_retl.api.selection import Selection, chosen, chosen_for_reset, one_sync, terms
 from dbt_retl.errors import ConfigError, RetlError
@@ -16,7 +16,6 @@ from dbt_retl.project.files import ProjectFiles
 from dbt_retl.project.manifest import Manifest, Sync
 from dbt_retl.project.selection import select as select_syncs
 from dbt_retl.redaction import redact
-from dbt_retl.store.audit import History
 from dbt_retl.store.store import open_store
 from dbt_retl.sync import reset as resets
 from dbt_retl.sync.binding import RateLimiters
@@ -24,7 +23,7 @@ from dbt_retl.sync.guards import REPLAN, Refused
 from dbt_retl.sync.options import RunOptions
 from dbt_retl.sync.run import RunContext
 from dbt_retl.sync.run_many import SyncEvent
-from dbt_retl.sync.status import overviews, unclaimed_warnings
+from dbt_retl.sync.status import Overview, overviews, unclaimed_warnings
 
 if TYPE_CHECKING:
     from dbt_retl.api.row_test import RowTestResult
@@ -32,6 +31,7 @@ if TYPE_CHECKING:
     from dbt_retl.suggest.suggestion import Suggestion
     from dbt_retl.sync.drift import DriftResult
     from dbt_retl.sync.forget import Forgotten
+    from dbt_retl.sync.health import Health
     from dbt_retl.sync.undo import UndoResult
 
 
@@ -86,14 +86,21 @@ class Project:
 
             if live:
                 raise ConfigError("A comparison with another target calls no destination, so it cannot be live.")
-            views = compare(files, syncs, against, samples)
-            return PlanResult([replace(view, samples=list(map(parsed, view.samples))) for view in views], [])
+            return PlanResult(_with_parsed_samples(compare(files, syncs, against, samples)), [])
         with open_store(files) as store:
-            views = overviews(files, store, syncs, samples)
-            views = [replace(view, samples=list(map(parsed, view.samples))) for view in views]
+            views = _with_parsed_samples(overviews(files, store, syncs, samples))
             if live:
                 compare_live(RunContext(files, store, RunOptions(dry_run=True), self._limiters), views)
             return PlanResult(views, unclaimed_warnings(files, store))
+
+    def status(self, select: Selection = (), exclude: Selection = ()) -> "BySync[Health]":
+        """Each sync's state and last run, with its problems and what to do about them. It calls no destination."""
+        from dbt_retl.sync.health import check_health
+
+        files = self.files()
+        syncs = chosen(files, select, exclude)
+        with open_store(files) as store:
+            return BySync(check_health(files, store, overviews(files, store, syncs)), unclaimed_warnings(files, store))
 
     def history(
         self, key: str, select: Selection = (), exclude: Selection = (), *, limit: int = 20
@@ -102,8 +109,7 @@ class Project:
         files = self.files()
         syncs = chosen(files, select, exclude)
         with open_store(files) as store:
-            audit = History(store, files.manifest)
-            return BySync([record_history(audit, view, key, limit) for view in overviews(files, store, syncs)], [])
+            return BySync([record_history(store, view, key, limit) for view in overviews(files, store, syncs)], [])
 
     def check(
         self, select: Selection = (), exclude: Selection = (), *, offline: bool = False, threads: int = 4
@@ -178,7 +184,7 @@ class Project:
         delete_created: bool = False,
         dry_run: bool = False,
         cancel: threading.Event | None = None,
-    ) -> "Corrections[UndoResult]":
+    ) -> "Results[UndoResult]":
         """Puts back what a run overwrote, blanked, renamed or deleted. It does not ask: `dry_run` shows the plan."""
         from dbt_retl.sync.undo import undo_run
 
@@ -186,7 +192,7 @@ class Project:
         syncs = chosen(files, select, exclude)
         with open_store(files) as store:
             context = RunContext(files, store, RunOptions(dry_run=dry_run), self._limiters)
-            return Corrections(undo_run(context, syncs, run_id, delete_created, cancel or threading.Event()), [])
+            return Results(undo_run(context, syncs, run_id, delete_created, cancel or threading.Event()), [])
 
     def drift(
         self,
@@ -196,7 +202,7 @@ class Project:
         sample: int | None = None,
         repair: bool = False,
         cancel: threading.Event | None = None,
-    ) -> "Corrections[DriftResult]":
+    ) -> "Results[DriftResult]":
         """Reads the records back, and finds those that were edited or are missing. `repair` sends those again."""
         from dbt_retl.sync.drift import check_drift
 
@@ -206,7 +212,7 @@ class Project:
         syncs = chosen(files, select, exclude)
         with open_store(files) as store:
             context = RunContext(files, store, RunOptions(), self._limiters)
-            return Corrections([check_drift(context, sync, sample, repair, stop) for sync in syncs], [])
+            return Results([check_drift(context, sync, sample, repair, stop) for sync in syncs], [])
 
     def forget(self, value: str, select: Selection = (), *, dry_run: bool = False) -> "BySync[Forgotten]":
         """Removes the person with this primary key or match value from the package's tables. It does not ask."""
@@ -276,6 +282,10 @@ class Project:
         files = self.files()
         with open_store(files) as store:
             return resets.forget_sync(files, store, name)
+
+
+def _with_parsed_samples(views: list[Overview]) -> list[Overview]:
+    return [replace(view, samples=list(map(parsed, view.samples))) for view in views]
 
 
 def _absolute(given: str | Path | None) -> Path | None:

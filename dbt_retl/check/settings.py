@@ -1,7 +1,5 @@
 """Validates each target in retl.yml, as far as that goes without the environment variables that are not set."""
 
-import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,14 +7,13 @@ from typing import Any
 from dbt_retl.destinations.contract import Settings
 from dbt_retl.errors import ConfigError
 from dbt_retl.project.config import Config, DestinationTarget
-from dbt_retl.project.yaml_file import render
+from dbt_retl.project.yaml_file import render, unset_variables
 from dbt_retl.validation import InvalidInput, keyword, validate
 
-_WITHOUT_DEFAULT = re.compile(r"""env_var\(\s*(?:var\s*=\s*)?["']([^"']+)["']\s*\)""")
 # Tried in turn for a setting whose variable is not set, so that the settings around it can be validated.
 _STAND_INS = ("stand-in", "https://stand-in.invalid", "1")
 
-Path = tuple[str, ...]
+KeyPath = tuple[str, ...]
 
 
 @dataclass
@@ -25,7 +22,7 @@ class CheckedTarget:
     destination_target: DestinationTarget | None = None
     """Where variables are unset it holds stand-ins, and must not be used to connect."""
     problems: list[str] = field(default_factory=list)
-    unset: dict[Path, list[str]] = field(default_factory=dict)
+    unset: dict[KeyPath, list[str]] = field(default_factory=dict)
     """The variables that each setting lacks."""
 
     @property
@@ -54,15 +51,15 @@ def check_target(config: Config, name: str, target: str) -> CheckedTarget:
     return found
 
 
-def _unset(value: Any, path: Path) -> Iterator[tuple[Path, list[str]]]:
+def _unset(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, list[str]]]:
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _unset(item, (*path, str(key)))
-    elif names := [name for name in _WITHOUT_DEFAULT.findall(str(value)) if name not in os.environ]:
+    elif names := unset_variables(value):
         yield path, names
 
 
-def _filled(value: Any, path: Path, stand_ins: dict[Path, str]) -> Any:
+def _filled(value: Any, path: KeyPath, stand_ins: dict[KeyPath, str]) -> Any:
     if isinstance(value, dict):
         return {key: _filled(item, (*path, str(key)), stand_ins) for key, item in value.items()}
     if isinstance(value, list):
@@ -72,7 +69,7 @@ def _filled(value: Any, path: Path, stand_ins: dict[Path, str]) -> Any:
 
 def _validate(model: type[Settings], written: dict[str, Any], target: CheckedTarget) -> Settings | None:
     """None if nothing is known to be wrong, but a setting takes none of the stand-ins."""
-    stand_ins: dict[Path, str] = {}
+    stand_ins: dict[KeyPath, str] = {}
     unfit, faults = list(target.unset), []
     for stand_in in _STAND_INS:
         stand_ins |= dict.fromkeys(unfit, stand_in)
@@ -89,5 +86,5 @@ def _validate(model: type[Settings], written: dict[str, Any], target: CheckedTar
     return None
 
 
-def _keywords(path: Path) -> Path:
+def _keywords(path: KeyPath) -> KeyPath:
     return tuple(map(keyword, path))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from dbt_retl.dbt_cloud.client import ENDINGS, SUCCESS, Cloud, CloudError, CloudRun
+from dbt_retl.dbt_cloud.client import ENDINGS, SUCCESS, CloudClient, CloudError, CloudRun
 from dbt_retl.errors import ConfigError
 from dbt_retl.project.manifest import Manifest, Sync
 from dbt_retl.store.rows import Plan
@@ -30,7 +30,7 @@ class Work:
     invocations: set[str] = field(default_factory=set)
     nodes: set[str] = field(default_factory=set)
 
-    def read(self, cloud: Cloud, run: CloudRun) -> int | None:
+    def read(self, cloud: CloudClient, run: CloudRun) -> int | None:
         """Adds a run that has its steps. Returns the step whose manifest to use."""
         building = operation = None
         for step in sorted(step.index for step in run.run_steps):
@@ -41,7 +41,10 @@ class Work:
             if which in (*_BUILDING, "run-operation") and invocation and invocation not in self.invocations:
                 self.invocations.add(invocation)
                 self.nodes |= {result.get("unique_id") for result in results.get("results") or ()}
-                building, operation = (step, operation) if which in _BUILDING else (building, step)
+                if which in _BUILDING:
+                    building = step
+                else:
+                    operation = step
         if run.retrying_run_id and run.retrying_run_id < run.id:
             # A retry resumes where the failed run stopped, so the two together are the job's work.
             failed = cloud.run(run.retrying_run_id)
@@ -83,18 +86,20 @@ class Build:
     def _expected(self, sync: Sync, plan: Plan | None) -> ExpectedPlan:
         """A run that only tested the model vouches for the plan that it found. Any other, for its own alone."""
         only_tested = sync.node["unique_id"] not in self.work.nodes and not self.overtaken_by(plan)
-        ours = plan is not None and (only_tested or plan.invocation_id in self.work.invocations)
+        is_vouched_for = plan is not None and (only_tested or plan.invocation_id in self.work.invocations)
         refusal = Refused(
             f"its newest plan was not made by the dbt Cloud run {self.run.id}. If a later run has replaced it, "
             "deliver that one once it has succeeded. If not, check that the profile reaches the job's warehouse, "
             "and that the vars retl_enabled and retl_targets let the job plan."
         )
-        return ExpectedPlan(only=plan.plan_id if plan and ours else "", refusal=refusal)
+        return ExpectedPlan(only=plan.plan_id if plan and is_vouched_for else "", refusal=refusal)
 
 
-def download(cloud: Cloud, run: CloudRun) -> tuple[Build, dict[str, Any]]:
+def download(cloud: CloudClient, run: CloudRun) -> tuple[Build, dict[str, Any]]:
     """The build, and its manifest as dbt wrote it."""
-    run, work = run if run.run_steps else cloud.run(run.id), Work()
+    if not run.run_steps:
+        run = cloud.run(run.id)
+    work = Work()
     step = work.read(cloud, run)
     if step is None:
         raise NothingBuilt(
@@ -122,7 +127,7 @@ def keep(manifest: dict[str, Any], path: Path) -> None:
             partial.unlink(missing_ok=True)
 
 
-def latest_run(cloud: Cloud, job: int) -> CloudRun:
+def latest_run(cloud: CloudClient, job: int) -> CloudRun:
     _require_listed(cloud, job)
     run = next(cloud.successes(job), None)
     if run is None:
@@ -130,13 +135,13 @@ def latest_run(cloud: Cloud, job: int) -> CloudRun:
     return run
 
 
-def await_success(cloud: Cloud, run: CloudRun, minutes: float) -> CloudRun:
+def await_success(cloud: CloudClient, run: CloudRun, minutes: float) -> CloudRun:
     _require_listed(cloud, run.job_definition_id)
     if run.why_ci:
         raise CloudError(f"The dbt Cloud run {run.id} {run.why_ci}, and is never delivered. Run a deployment job.")
     clock = cloud.session.limiter.clock
     deadline, pause = clock.now() + minutes * 60, 0.5
-    while run.status not in ENDINGS or (run.status == SUCCESS and run.still_saving):
+    while not run.has_ended or (run.status == SUCCESS and run.still_saving):
         if clock.now() >= deadline:
             raise CloudError(f"The dbt Cloud run {run.id} has not ended in {minutes:g} minutes. Raise --wait.")
         cloud.session.sleep(min(pause, deadline - clock.now()))
@@ -146,7 +151,7 @@ def await_success(cloud: Cloud, run: CloudRun, minutes: float) -> CloudRun:
     return run
 
 
-def _require_listed(cloud: Cloud, job: int) -> None:
+def _require_listed(cloud: CloudClient, job: int) -> None:
     if job not in cloud.jobs:
         listed = [str(id) for id in cloud.jobs] or ["none"]
         raise ConfigError(

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from dbt_retl.errors import ConfigError, RetlError
 from dbt_retl.project.files import ProjectFiles
 from dbt_retl.project.manifest import Sync
-from dbt_retl.store.erasure import Trace, count_mentions, erase, find_traces, values_of
-from dbt_retl.store.keys import digest
+from dbt_retl.store.audit import pending_renames
+from dbt_retl.store.erasure import Trace, count_mentions, erase, find_traces, single_values, values_of
+from dbt_retl.store.keys import digests
 from dbt_retl.store.store import Store
 from dbt_retl.store.upkeep import merge
 from dbt_retl.sync.reset import reset_event
@@ -34,13 +35,12 @@ def forget_person(
     if not value.strip():
         raise ConfigError("Give the primary key or the match value of the person to forget.")
     syncs = {sync.name: sync for sync in project.manifest.syncs}
-    # Until a run, a renamed sync's rows stand under its old name.
-    for name, status in store.statuses().items():
-        if status.former_name and (names is None or name in names):
-            names = names and [*names, status.former_name]
-            if not dry_run:
-                with locked(store, name):
-                    pass
+    renames = {old: new for old, new in pending_renames(store).items() if names is None or new in names}
+    names = None if names is None else [*names, *renames]
+    if not dry_run:
+        for name in renames.values():
+            with locked(store, name):
+                pass  # Taking the lock completes the rename.
     traces = find_traces(store, value, names)
     found = []
     for trace in traces:
@@ -59,16 +59,15 @@ def forget_person(
 
 def _with_clear(matches: list[str], value: str) -> list[str]:
     """A match value that is stored hashed is in the model as it was typed."""
-    return [value if match in (digest(value), digest(value.strip().lower())) else match for match in matches]
+    return [value if match in digests(value) else match for match in matches]
 
 
 def _note_mentions(
     store: Store, traces: Sequence[Trace], found: list[Forgotten], names: Collection[str] | None
 ) -> None:
     """A row such as a deal can name the person in a field. It is not theirs, and erasing it would send it again."""
-    known_as = [values_of([match]) for trace in traces for match in trace.match_values]
     by_name = {each.sync_name: each for each in found}
-    for name, rows in sorted(count_mentions(store, [each[0] for each in known_as if len(each) == 1]).items()):
+    for name, rows in sorted(count_mentions(store, single_values(traces)).items()):
         if names is None or name in names:
             if name not in by_name:
                 found.append(by_name.setdefault(name, Forgotten(name, [], [], 0)))
@@ -106,7 +105,7 @@ def _erase(store: Store, trace: Trace, sync: Sync | None) -> list[str]:
 def _is_in_model(project: ProjectFiles, store: Store, sync: Sync, values: list[str]) -> bool:
     # A model that is not built, or a faulty block, has no rows to speak of.
     with suppress(RetlError):
-        table = ModelTable(store.warehouse, sync.node, project.manifest.metadata.get("adapter_type", ""))
+        table = ModelTable.of_sync(store.warehouse, project.manifest, sync)
         columns = [table.find(part.column) for part in sync.block.matches]
         return bool(values) and table.has_row([column for column in columns if column], values)
     return False

@@ -8,13 +8,13 @@ from datetime import datetime
 from itertools import islice, takewhile
 
 from dbt_retl.api.run import run_and_follow_up
-from dbt_retl.check.automation import sound
+from dbt_retl.check.automation import valid_and_enabled
 from dbt_retl.dbt_cloud.builds import Build, Work
-from dbt_retl.dbt_cloud.client import Cloud
+from dbt_retl.dbt_cloud.client import CloudClient
 from dbt_retl.errors import RetlError
 from dbt_retl.project.files import ProjectFiles
 from dbt_retl.project.manifest import Sync
-from dbt_retl.store.rows import Run
+from dbt_retl.store.rows import Plan, Run
 from dbt_retl.sync.binding import RateLimiters
 from dbt_retl.sync.options import ExpectedPlan, RunOptions
 from dbt_retl.sync.order import Order
@@ -42,7 +42,7 @@ class Services:
 
 
 def admits_one_process(project: ProjectFiles) -> bool:
-    return str(project.profile.credentials().get("type")).lower() == "duckdb"
+    return project.profile.warehouse_type == "duckdb"
 
 
 def _by_name(project: ProjectFiles) -> dict[str, Sync]:
@@ -55,7 +55,7 @@ class TriggeredRun:
         self._services, self._project = services, project
         self._build = events[0].build
         self._syncs = _by_name(project)
-        self._triggers = {sync.name: sync.block.trigger for sync in sound(project.manifest.syncs)}
+        self._triggers = {sync.name: sync.block.trigger for sync in valid_and_enabled(project.manifest.syncs)}
         self.unserved = list(filter(self._still_holds, events))
         """What is to be tried again, also if `execute` raises."""
 
@@ -88,7 +88,7 @@ class TriggeredRun:
     def _plan(
         self, stack: ExitStack, state: TriggerState, now: datetime
     ) -> tuple[TriggerState, dict[str, ExpectedPlan]]:
-        syncs = list(sound([self._syncs[name] for name in sorted({event.sync for event in state.due})]))
+        syncs = list(valid_and_enabled([self._syncs[name] for name in sorted({event.sync for event in state.due})]))
         before = state.store.newest_plans()
         if alone := admits_one_process(self._project):
             stack.close()
@@ -107,15 +107,19 @@ class TriggeredRun:
         plans = state.store.newest_plans()
         expected = build.expected_plans([self._syncs[event.sync] for event in state.due], plans)
         for event in list(state.due):
-            plan = plans.get(event.sync)
-            job = plan.cloud_job_id if plan and build.overtaken_by(plan) else None
-            if job in self._project.config.cloud_targets and self._triggers[event.sync].follows(int(job or 0)):
+            if job := self._replacing_job(build, event.sync, plans.get(event.sync)):
                 log.info(f"{event.sync}: a later run of the job {job} has replaced its plan, and fires if it succeeds.")
-            elif event.sync in expected:
-                continue
-            state.due.remove(event)
-            self._mark_served(state, event)
+            if job or event.sync not in expected:
+                state.due.remove(event)
+                self._mark_served(state, event)
         return expected
+
+    def _replacing_job(self, build: Build, sync: str, plan: Plan | None) -> int | None:
+        """The job that has planned the sync since the build, if it is one that triggers the sync."""
+        job = plan.cloud_job_id if plan and build.overtaken_by(plan) else None
+        if job and job in self._project.config.cloud_targets and self._triggers[sync].follows(int(job)):
+            return int(job)
+        return None
 
     def _with_missed_runs(self, state: TriggerState, build: Build) -> Build:
         """A run that this server missed may have built a model that the newest did not."""
@@ -123,7 +127,7 @@ class TriggeredRun:
         if through is None:
             return build
         work = Work(set(build.work.invocations), set(build.work.nodes))
-        with Cloud(self._project.config, self._services.stop) as cloud:
+        with CloudClient(self._project.config, self._services.stop) as cloud:
             missed = takewhile(lambda run: run.ended_at > through, cloud.successes(build.job))
             for run in islice((run for run in missed if run.ended_at < build.run.ended_at), MOST_MISSED_RUNS):
                 work.read(cloud, cloud.run(run.id))

@@ -4,11 +4,12 @@ import json
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from dbt_retl.errors import RetlError
+from dbt_retl.project.dbt_command import location_flags
 from dbt_retl.project.files import ProjectFiles
 from dbt_retl.store.rows import Plan
 from dbt_retl.store.store import Store
@@ -24,7 +25,7 @@ def new_schema_name() -> str:
 
 
 @dataclass(frozen=True)
-class Ran:
+class RunOutcome:
     """How one sync fared in `dbt-retl run`."""
 
     status: str
@@ -36,7 +37,7 @@ class Ran:
 
 
 @dataclass(frozen=True)
-class Built:
+class DbtOutcome:
     output: str
     """The end of what dbt printed."""
     errors: dict[str, str] = field(default_factory=dict)
@@ -53,11 +54,10 @@ class Scratch:
         self._target = profile.target
         profiles_dir = folder if is_file else profile.path.parent.resolve()
         if is_file:
-            output = {"type": profile.credentials()["type"], "path": str(folder / "scratch.duckdb")}
+            output = {"type": profile.warehouse_type, "path": str(folder / "scratch.duckdb")}
             self._write("profiles.yml", {name: {"target": profile.target, "outputs": {profile.target: output}}})
-        self._place = folder, profiles_dir, name, profile.target, folder / "target"
-        flags = "--project-dir", "--profiles-dir", "--profile", "--target", "--target-path"
-        self._flags = [str(part) for pair in zip(flags, self._place, strict=True) for part in pair]
+        self._files = ProjectFiles(folder, profiles_dir, name, profile.target, folder / "target")
+        self._flags = location_flags(self.files())
         self._dbt, self._env = dbt_program(), environment(profiles_dir / "profiles.yml")
         self.log = folder / "logs" / "dbt.log"
 
@@ -89,9 +89,10 @@ class Scratch:
         )
 
     def files(self) -> ProjectFiles:
-        return ProjectFiles(*self._place)
+        """As they are now."""
+        return replace(self._files)
 
-    def dbt(self, *args: str) -> Built:
+    def dbt(self, *args: str) -> DbtOutcome:
         results = self.folder / "target" / "run_results.json"
         results.unlink(missing_ok=True)
         command = [self._dbt, *args, *self._flags, "--log-path", str(self.log.parent), "--no-use-colors"]
@@ -104,7 +105,7 @@ class Scratch:
         ran = json.loads(results.read_bytes())["results"] if results.exists() else []
         failed = [each for each in ran if each["status"] in ("error", "fail")]
         # The ID is the node's kind, its package and its name, and for a test also a hash.
-        return Built(output, {each["unique_id"].split(".")[:3][-1]: str(each["message"]) for each in failed})
+        return DbtOutcome(output, {each["unique_id"].split(".")[:3][-1]: str(each["message"]) for each in failed})
 
     def runner(self, *args: str) -> AbstractContextManager[Child]:
         return started([*RUNNER, *args, "--output", "json", *self._flags], self._env)
@@ -114,7 +115,7 @@ class Scratch:
         approvals = [part for plan in plans for part in ("--approve", plan.plan_id)]
         return self.runner("run", *(plan.sync_name for plan in plans), *approvals)
 
-    def run(self, *plans: Plan) -> dict[str, Ran]:
+    def run(self, *plans: Plan) -> dict[str, RunOutcome]:
         with self.start_run(plans) as child:
             return results_of(child, plans)
 
@@ -126,7 +127,7 @@ class Scratch:
             yield Store(warehouse, files.manifest.home)
 
 
-def results_of(child: Child, plans: Sequence[Plan]) -> dict[str, Ran]:
+def results_of(child: Child, plans: Sequence[Plan]) -> dict[str, RunOutcome]:
     """Of a `dbt-retl run`, once it has ended."""
     stdout, _ = child.output()
     try:
@@ -134,9 +135,9 @@ def results_of(child: Child, plans: Sequence[Plan]) -> dict[str, Ran]:
     except ValueError:
         raise RetlError(f"`dbt-retl run` ended with code {child.process.returncode}:\n{_tail(child)}") from None
     if "error" in printed:
-        return {plan.sync_name: Ran("not started", printed["error"]) for plan in plans}
+        return {plan.sync_name: RunOutcome("not started", printed["error"]) for plan in plans}
     return {
-        each["sync_name"]: Ran(each["status"], each["error"] or next((e["error"] for e in each["errors"]), None))
+        each["sync_name"]: RunOutcome(each["status"], each["error"] or next((e["error"] for e in each["errors"]), None))
         for each in printed["syncs"]
     }
 
