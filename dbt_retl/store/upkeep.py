@@ -42,8 +42,8 @@ def merge(store: Store, states: Mapping[str, SyncState]) -> None:
         )
         store.warehouse.execute(
             f"insert into {records} ({RECORD_COLUMNS}) select {RECORD_COLUMNS} from (select a.*, row_number() over "
-            f"(partition by state_id, record_key order by version desc) as age from {attempts} as a) as ranked "
-            "where age = 1 and not gone",
+            f"(partition by state_id, {store.warehouse.bytewise('record_key')} order by version desc) as age "
+            f"from {attempts} as a) as ranked where age = 1 and not gone",
             params,
         )
     merged: dict[str, Any] = {

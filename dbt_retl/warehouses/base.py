@@ -135,6 +135,10 @@ class Warehouse(ABC):
         """The macro `folded`, for the runner's own statements."""
         return f"lower({self.trim}({text}, ' ' || chr(9) || chr(13) || chr(10)))"
 
+    def bytewise(self, text: str) -> str:
+        """The text for a sort whose order does not matter, which is quicker without a language's rules."""
+        return text
+
     def contains(self, text: str) -> str:
         """Whether the text has the next parameter in it."""
         return f"strpos({text}, ?) > 0"

@@ -88,19 +88,32 @@ class Postgres(Warehouse):
         self._connection.close()
 
     @contextmanager
-    def _transaction(self, settings: str = "") -> Iterator[Any]:
+    def _cursor(self, *, autocommit: bool) -> Iterator[Any]:
         try:
-            with self._turn, self._connection, self._connection.cursor() as cursor:
-                cursor.execute(self._settings + settings)
-                yield cursor
+            with self._turn:
+                self._connection.autocommit = autocommit
+                with self._connection.cursor() as cursor:
+                    yield cursor
         except psycopg2.Error as error:
             raise WarehouseError(f"{self._where}: the warehouse failed: {_cause(error)}") from None
+
+    @contextmanager
+    def _transaction(self, settings: str = "") -> Iterator[Any]:
+        with self._cursor(autocommit=False) as cursor, self._connection:
+            cursor.execute(self._settings + settings)
+            yield cursor
+
+    def execute(self, sql: str, params: Params = ()) -> None:
+        # The commit is a step of its own, so that the write of a runner which has died meanwhile never lands.
+        with self._transaction(_FOR_JOINS) as cursor:
+            _run(cursor, sql, params)
 
     def fetch(
         self, sql: str, params: Params = (), settings: str = _FOR_JOINS
     ) -> tuple[list[str], list[tuple[Any, ...]]]:
-        with self._transaction(settings) as cursor:
-            _run(cursor, sql, params)
+        # Statements that are sent together are one transaction, and take one round trip in place of four.
+        with self._cursor(autocommit=True) as cursor:
+            _run(cursor, self._settings + settings + sql, params)
             return (
                 ([column.name for column in cursor.description], cursor.fetchall()) if cursor.description else ([], [])
             )
@@ -166,6 +179,9 @@ class Postgres(Warehouse):
     def schemas_with(self, database: str, table: str) -> list[tuple[str, str]]:
         sql = "select current_database(), nspname from pg_class join pg_namespace as n on n.oid = relnamespace"
         return self.fetch(f"{sql} where relname = ?", (table,), settings="")[1]
+
+    def bytewise(self, text: str) -> str:
+        return f'{text} collate "C"'
 
     def quote(self, identifier: str) -> str:
         return quote_ident(identifier, self._connection)

@@ -76,7 +76,7 @@
         ) as c
     {% endset %}
     {% set checks = [] %}
-    {% for path, rows in zip(paths, adapter.execute(query, fetch=true)[1].rows[0] | list) %}
+    {% for path, rows in zip(paths, dbt_retl.fetch(query, large=true)[0].values() | list) %}
         {% do checks.append({'key': 'max_blanks', 'name': 'max_blanks ' ~ path[-1], 'rows': rows | int, 'verb': "blank the field '" ~ path | join('.') ~ "' in"}) %}
     {% endfor %}
     {{ return(checks | sort(attribute='rows', reverse=true)) }}

@@ -55,7 +55,9 @@
     ({{ dbt_retl.attempts_sql(dbt_retl.unmerged_outcomes_sql(state, false), plans, state if state and state.is_open else none) }})
 {%- endmacro %}
 
-{% macro newest_attempts_sql(state) %}{{ dbt_retl.newest(dbt_retl.recent_attempts_sql(state), 'state_id, record_key', 'version desc') }}{% endmacro %}
+{% macro newest_attempts_sql(state) -%}
+    {{ dbt_retl.newest(dbt_retl.recent_attempts_sql(state), 'state_id, ' ~ dbt_retl.snippet('bytewise', 'record_key'), 'version desc') }}
+{%- endmacro %}
 
 {# What each outcome makes of its record. A change holds what the record was before, so no older row is needed. #}
 {% macro attempts_sql(outcomes=none, plans=none, open=none) %}

@@ -99,7 +99,7 @@
         {{ create }}_known as select * from {{ records }} as s where record_key in (select record_key from {{ scratch }}_recent);
         {{ create }} as {{ dbt_retl.compared_sql(job, scratch ~ '_recent', 'left', scratch ~ '_known') }};
         {% else %}
-        {{ create }} as {{ dbt_retl.compared_sql(job, model, 'left', records) }};
+        {{ create }} as {{ dbt_retl.compared_sql(job, dbt_retl.postgres_made_once(model), 'left', records) }};
         {% endif %}
         {# A row that is not in the scratch table has a record of its own. So counts tell whether any record has no row. #}
         if (select count(*) from {{ records }} as s) > _retl_rows - (
@@ -112,3 +112,11 @@
     {{ dbt_retl.insert_changes_sql(dict(job, staged='select * from ' ~ scratch)) }};
     drop table if exists {{ scratch }}{% for part in ('attempts', 'invalid', 'recent', 'known', 'departed', 'repeats_1', 'repeats_2') %}, {{ scratch }}_{{ part }}{% endfor %};
 {% endmacro %}
+
+{#
+    The offset has a row's JSON made once, and not wherever a query names it. In quotes, it still lets workers share a join.
+    With the key's statistics in sight, Postgres would turn that join round, and run it alone.
+#}
+{% macro postgres_made_once(model) -%}
+    (select in_model, primary_key, record_key || '' as record_key, match_value, fields, problem, unsendable from {{ model }} as m offset '0')
+{%- endmacro %}
