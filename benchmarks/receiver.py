@@ -7,6 +7,7 @@ GET / says which rows came, and forgets them.
 import asyncio
 import json
 import re
+import selectors
 import sys
 
 ID = re.compile(rb'"id": ?(\d+)')
@@ -50,4 +51,6 @@ async def main(port):
 
 
 if __name__ == "__main__":
-    asyncio.run(main(int(sys.argv[1])))
+    # The default, epoll, rounds each delay up to the next millisecond.
+    with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(selectors.SelectSelector())) as runner:
+        runner.run(main(int(sys.argv[1])))

@@ -64,8 +64,7 @@ def batches(pages: Iterable[Sequence[Change]], limits: Limits) -> Iterator[list[
 
 
 def _fitting(changes: list[Change], most: int) -> int:
-    characters = sum(map(len, map(attrgetter("fields_json"), changes)))
-    characters += sum(map(len, map(attrgetter("match_json"), changes)))
+    characters = sum([len(change.fields_json) + len(change.match_json) for change in changes])
     # A character is at most four bytes, so most batches need no encoding to be measured.
     if 4 * characters <= most:
         return len(changes)
@@ -80,8 +79,9 @@ class Dispatcher:
         self._session = session
         self._outcomes = outcomes
         self._sender = Sender(destination, session, shape)
-        self._flying: list[Future[None]] = []
-        self._landed = threading.Event()
+        self._unfinished = 0
+        self._wake_at = 0
+        self._progress = threading.Condition()
         self._failure: Exception | None = None
 
     def run(self, pages: Iterable[Sequence[Change]], total: int) -> None:
@@ -93,12 +93,12 @@ class Dispatcher:
         with ThreadPoolExecutor(workers, "retl-send") as pool:
             self._step(pool, self._destination.begin)
             try:
-                self._feed(pool, batches(pages, limits), depth)
+                self._feed(pool, batches(pages, limits), depth, refill_at=(workers + depth) // 2)
             except BaseException:
                 self._session.stop.set()
                 raise
             finally:
-                self._land(0)
+                self._wait_until(0)
             if self._failure is None:
                 self._outcomes.before_commit()
             self._step(pool, self._destination.commit)
@@ -108,14 +108,18 @@ class Dispatcher:
             raise self._failure
         step = pool.submit(with_retries, self._session, action)
         self._follow(step)
-        self._land(0)
+        self._wait_until(0)
         step.result()
 
-    def _feed(self, pool: ThreadPoolExecutor, source: Iterator[list[Change]], depth: int) -> None:
+    def _feed(self, pool: ThreadPoolExecutor, source: Iterator[list[Change]], depth: int, refill_at: int) -> None:
+        """It queues several batches at a time, as each waking holds up a thread that has just had a reply."""
         deleting = False
         for batch in source:
-            # Deletes end first: they may free a unique value that a write needs.
-            self._land(0 if deleting and batch[0].op != "delete" else depth - 1)
+            if deleting and batch[0].op != "delete":
+                # Deletes end first: they may free a unique value that a write needs.
+                self._wait_until(0)
+            else:
+                self._wait_until(refill_at if self._unfinished >= depth else depth)
             deleting = batch[0].op == "delete"
             if self._session.stop.is_set():
                 self._failure = self._failure or Stopped("the run was stopped")
@@ -124,17 +128,24 @@ class Dispatcher:
             self._follow(pool.submit(self._deliver, batch))
 
     def _follow(self, work: Future[None]) -> None:
-        # Cheaper than `futures.wait`, which locks all that is in flight whenever one has landed.
-        self._flying.append(work)
-        work.add_done_callback(lambda _: self._landed.set())
+        # Cheaper than `futures.wait`, which locks all that is in flight whenever one has ended.
+        with self._progress:
+            self._unfinished += 1
+        work.add_done_callback(self._finished)
 
-    def _land(self, most: int) -> None:
+    def _finished(self, _: Future[None]) -> None:
+        with self._progress:
+            self._unfinished -= 1
+            if self._unfinished <= self._wake_at:
+                self._progress.notify()
+
+    def _wait_until(self, unfinished: int) -> None:
+        """Ticks until no more than so many batches are queued or in flight."""
+        self._wake_at, reached = unfinished, False
         try:
-            self._outcomes.tick()
-            while len(self._flying) > most:
-                self._landed.wait(0.2)
-                self._landed.clear()
-                self._flying = [work for work in self._flying if not work.done()]
+            while not reached:
+                with self._progress:
+                    reached = self._progress.wait_for(lambda: self._unfinished <= unfinished, 0.2)
                 self._outcomes.tick()
         except BaseException:
             self._session.stop.set()

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from operator import attrgetter
 from typing import Any, TypeVar
 
 from dbt_retl.delivery.pacing import Backoff, Stopped
@@ -14,8 +13,6 @@ from dbt_retl.errors import RetlError
 
 T = TypeVar("T")
 Report = Callable[[Outcome], None]
-
-_seq = attrgetter("seq")
 
 SPLIT_BUDGET = 200
 """Rows refused one after another, with none accepted, before splitting is given up."""
@@ -141,7 +138,7 @@ class Sender:
 
     def _attempt(self, batch: _Batch) -> list[Outcome]:
         """One call of `send`. Returns the outcomes that ask for another."""
-        left = set(map(_seq, batch.left))
+        left = {change.seq for change in batch.left}
         busy: list[Outcome] = []
         writes = self._session.writes()
         unsure = False
@@ -151,10 +148,10 @@ class Sender:
                 if outcome.status == "again":
                     busy.append(outcome)
                     continue
-                seqs = set(map(_seq, outcome.changes))
-                if not seqs <= left:
+                seqs = [change.seq for change in outcome.changes]
+                if not left.issuperset(seqs):
                     outcome = outcome._replace(changes=[change for change in outcome.changes if change.seq in left])
-                left -= seqs
+                left.difference_update(seqs)
                 if outcome.status in ("succeeded", "awaiting"):
                     self._streak = 0
                 batch.report(outcome)

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
+
+import msgspec
 
 from dbt_retl import exact_json
 from dbt_retl.errors import RetlError
@@ -27,7 +29,7 @@ class Sharing(NamedTuple):
     """The fields of the other rows to add again after a removal, which can take out a whole person."""
 
 
-class Change(NamedTuple):
+class Change(msgspec.Struct, frozen=True, gc=False):
     """One row of a plan. Values stay JSON text until a destination asks for them."""
 
     seq: int
@@ -47,10 +49,10 @@ class Change(NamedTuple):
     """Never create the record: yield `skipped` if there is none."""
     attempts: int = 0
     problem: str | None = None
-    clears: bool = False
-    """An update that blanks the fields of a row which left the model."""
     record_id: str | None = None
     """The ID that the destination last gave for this row's record, if it gave one."""
+    clears: bool = False
+    """An update that blanks the fields of a row which left the model."""
     receipt: str | None = None
     """Set if an earlier run left this very change `awaiting`. Ask what became of it, and do not send it again."""
     unconfirmed: Sequence[str] | None = None
@@ -63,6 +65,10 @@ class Change(NamedTuple):
     def __hash__(self) -> int:
         # Changes serve as keys, and `found` can be a list.
         return hash((self.seq, self.change_id))
+
+    def _replace(self, **changed: Any) -> Self:
+        """As of a named tuple, which `Outcome` is. One takes several times as long to make and to copy."""
+        return msgspec.structs.replace(self, **changed)
 
     def match(self) -> dict[str, Any]:
         """Match field to value, as the row has it now."""

@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 from uuid import uuid4
 
 from dbt_retl.store.observed import originals_sql, settled_params, settled_records_sql
+from dbt_retl.store.pending import change_id_sql
 from dbt_retl.store.rows import Plan, Run, SyncState, from_row
 from dbt_retl.store.store import COVERS, Store
 from dbt_retl.warehouses.base import Row
@@ -58,7 +59,6 @@ def _steps(store: Store, state: SyncState, run: Run, plan: Plan, delete_created:
     """Each such change `c`, beside its record as it was read before it, and as the state has it now."""
     changes, records = store.table("plan_changes"), f"(select * from {store.table('records')} where state_id = ?)"
     key = store.warehouse.folded("c.record_key") if state.case_insensitive else "c.record_key"
-    change_id = f"coalesce(c.change_id, c.plan_id || '-' || cast(c.seq as {store.warehouse.text_type}))"
     removes = "c.op in ('delete', 'clear')"
     attempted, params = _attempted(store, state, run, plan)
     # Undoing the run that made good an unconfirmed first write lets the record go, and leaves the original to put back.
@@ -85,7 +85,7 @@ def _steps(store: Store, state: SyncState, run: Run, plan: Plan, delete_created:
             end as step
         from {changes} as c
         inner join ({attempted}) as t on t.seq = c.seq
-        left join ({originals_sql(store)}) as saved on saved.change_id = {change_id}
+        left join ({originals_sql(store)}) as saved on saved.change_id = {change_id_sql(store)}
         left join (
             select * from (
                 select seq, record_key, match_value, row_number() over (partition by seq order by

@@ -3,10 +3,9 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
-from itertools import count
+from itertools import count, starmap
 from math import gcd
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from dbt_retl.destinations.changes import Change
 from dbt_retl.errors import WarehouseError
@@ -19,13 +18,13 @@ PAGE_ROWS = 4000
 PAGE_BYTES = 16_000_000
 STREAM_PAGES = 60
 T = TypeVar("T")
-_change = partial(tuple.__new__, Change)
 
 
 def _change_columns(store: Store, previous: bool, must_exist: bool) -> str:
+    """The leading fields of `Change`, in its order."""
     columns = {
         "seq": "seq",
-        "change_id": f"coalesce(change_id, plan_id || '-' || cast(seq as {store.warehouse.text_type}))",
+        "change_id": change_id_sql(store),
         "op": "op",
         "primary_key": "primary_key",
         "match_json": "match_value",
@@ -37,11 +36,14 @@ def _change_columns(store: Store, previous: bool, must_exist: bool) -> str:
         "attempts": "attempts",
         # An invalid row has an error, and a row of an undo the values that were read before the run.
         "problem": "coalesce(error, saved_fields)",
-        "clears": "false",
         "record_id": "destination_id",
     }
-    # Databricks' driver cannot read a result in which two columns have one name.
-    return ", ".join(f"{columns.get(name, 'null')} as change_{place}" for place, name in enumerate(Change._fields))
+    return ", ".join(f"{sql} as change_{name}" for name, sql in columns.items())
+
+
+def change_id_sql(store: Store) -> str:
+    """Of the change `c`. Only a repeat stores its ID."""
+    return f"coalesce(c.change_id, c.plan_id || '-' || cast(c.seq as {store.warehouse.text_type}))"
 
 
 def pending_changes(
@@ -61,18 +63,19 @@ def pending_changes(
     spans = [(first, min(first + span - 1, end)) for first in range(only or 1, end + 1, span)]
     spans = [each for each in spans if not (history and history.all_done(*each))]
 
-    def read(first: int, last: int) -> Iterable[list[tuple[Any, ...]]]:
+    def read(first: int, last: int) -> Iterable[list[Change]]:
         params = (plan.plan_id, first, last)
-        return [warehouse.fetch(sql, params)[1]] if warehouse.cheap_statements else warehouse.stream(sql, params, size)
+        if warehouse.cheap_statements:
+            return [list(starmap(Change, warehouse.fetch(sql, params)[1]))]
+        return (list(starmap(Change, rows)) for rows in warehouse.stream(sql, params, size))
 
     for (first, last), pages in zip(spans, _one_ahead(read, spans), strict=True):
         seen = 0
-        for rows in pages:
+        for page in pages:
             # A view whose rows differ from one reading to the next can leave a number out, or give one twice.
-            if not warehouse.cheap_statements and any(row[0] != seq for seq, row in enumerate(rows, first + seen)):
+            if not warehouse.cheap_statements and any(each.seq != seq for seq, each in enumerate(page, first + seen)):
                 break
-            seen += len(rows)
-            page: list[Change] = list(map(_change, rows))
+            seen += len(page)
             yield (
                 [_recalled(change, past) for change in page if not (past := history[change.seq]).done]
                 if history
@@ -126,7 +129,7 @@ def sampled_changes(store: Store, plan: Plan, most: int, must_exist: bool) -> tu
         f"where op in ('insert', 'update', 'delete', 'clear') {seqs if step > 1 else ''} order by c.seq",
         (plan.plan_id,),
     )
-    return list(map(_change, rows)), step
+    return list(starmap(Change, rows)), step
 
 
 def pending_samples(store: Store, plan: Plan, rows: int, rewrites: bool = False) -> list[Row]:

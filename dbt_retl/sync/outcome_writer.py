@@ -2,8 +2,11 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import groupby
+from operator import itemgetter
 
 from dbt_retl.destinations.changes import Change, Outcome
 from dbt_retl.errors import RetlError
@@ -37,6 +40,10 @@ def _success(op: str, seen: int, not_found: bool, error: str | None) -> Verdict:
     )
 
 
+def _rows_in(spans: list[Span]) -> int:
+    return sum([last - first + 1 for first, last, _, _ in spans])
+
+
 class OutcomeWriter:
     def __init__(
         self,
@@ -52,8 +59,9 @@ class OutcomeWriter:
         self._store, self._lock, self._plan, self._state = store, lock, plan, state
         self._history, self._result, self._staged = history, result, staged
         self._turn = threading.Lock()
+        self._reported: deque[Outcome] = deque()
         self._spans: list[Span] = []
-        self._uncommitted: list[Span] = []
+        self._uncommitted: list[tuple[Verdict, list[Span]]] = []
         self._started = self._checkpointed = time.monotonic()
         self._marked = 0
         self.changes_state = True
@@ -67,15 +75,20 @@ class OutcomeWriter:
         """Changes whose outcome alters their record."""
 
     def record(self, outcome: Outcome) -> None:
-        spans = self._spans_of(outcome) if outcome.changes else []
-        with self._turn:
-            for span in spans:
-                self._take(span)
+        """It counts from the next tick, so that the sending thread can go straight on."""
+        self._reported.append(outcome)
 
     def settle(self, change: Change, verdict: Verdict) -> None:
         """For a change that is not sent."""
         with self._turn:
-            self._take((change.seq, change.seq, verdict, None), change.problem)
+            self._take(verdict, [(change.seq, change.seq, verdict, None)], change.problem)
+
+    def _collect(self) -> None:
+        outcomes = [self._reported.popleft() for _ in range(len(self._reported))]
+        spans = [span for outcome in outcomes if outcome.changes for span in self._spans_of(outcome)]
+        with self._turn:
+            for verdict, alike in groupby(spans, itemgetter(2)):
+                self._take(verdict, list(alike))
 
     def _spans_of(self, outcome: Outcome) -> list[Span]:
         changes, error = outcome.changes, outcome.error and storable(outcome.error)
@@ -112,21 +125,20 @@ class OutcomeWriter:
             receipt=outcome.receipt or (change.receipt if status == "unanswered" else None),
         )
 
-    def _take(self, span: Span, problem: str | None = None) -> None:
-        first, last, verdict, _ = span
-        self._result.handled += 0 if verdict.op in UNSEEN_OPS else last - first + 1
+    def _take(self, verdict: Verdict, spans: list[Span], problem: str | None = None) -> None:
+        self._result.handled += 0 if verdict.op in UNSEEN_OPS else _rows_in(spans)
         if self._staged and verdict.status == "succeeded":
-            self._uncommitted.append(span)
+            self._uncommitted.append((verdict, spans))
         else:
-            self._accept(span, problem)
+            self._accept(verdict, spans, problem)
 
-    def _accept(self, span: Span, problem: str | None = None) -> None:
-        first, last, verdict, _ = span
-        rows, result = last - first + 1, self._result
-        self._spans.append(
-            span if self.changes_state else (first, last, verdict._replace(changes_state=False), span[3])
-        )
-        self.has_ids |= span[3] is not None
+    def _accept(self, verdict: Verdict, spans: list[Span], problem: str | None = None) -> None:
+        rows, result = _rows_in(spans), self._result
+        if not self.changes_state:
+            stored = verdict._replace(changes_state=False)
+            spans = [(first, last, stored, id) for first, last, _, id in spans]
+        self._spans += spans
+        self.has_ids = self.has_ids or any(id is not None for _, _, _, id in spans)
         self.confirmed += rows * (verdict.changes_state and verdict.done)
         self.unconfirmed += rows * (verdict.changes_state and not verdict.done)
         if verdict.op in UNSEEN_OPS:
@@ -163,11 +175,13 @@ class OutcomeWriter:
         self._marked = marked
 
     def tick(self) -> None:
+        self._collect()
         self._lock.confirm()
         if time.monotonic() - self._checkpointed >= self._store.warehouse.checkpoint_seconds:
             self._checkpoint()
 
     def before_commit(self) -> None:
+        self._collect()
         self._lock.confirm()
         refused, most = self._result.failed - self._plan.invalid, self._plan.max_refused
         if self._staged and most is not None and (refused > most or refused == self._plan.inserts > 0):
@@ -179,17 +193,20 @@ class OutcomeWriter:
 
     def _checkpoint(self, *ahead: Span) -> None:
         self._checkpointed = time.monotonic()
+        self._collect()
         with self._turn:
             spans, self._spans = self._spans, []
         append_outcomes(self._store, self._state, [*spans, *ahead])
 
     def close(self, committed: bool) -> None:
-        for first, last, verdict, id in self._uncommitted:
+        self._collect()
+        for verdict, spans in self._uncommitted:
             if committed:
-                self._accept((first, last, verdict, id))
+                self._accept(verdict, spans)
             elif verdict.op in ("insert", "update", "delete", "clear"):
                 # The commit itself may be what failed.
-                self._accept((first, last, Verdict(verdict.op, "in_doubt", in_doubt=True), None))
+                doubted = Verdict(verdict.op, "in_doubt", in_doubt=True)
+                self._accept(doubted, [(first, last, doubted, None) for first, last, _, _ in spans])
         self._uncommitted = []
         self._lock.confirm()
         self._checkpoint()

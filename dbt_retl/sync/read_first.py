@@ -16,11 +16,6 @@ _UNSAVED = (
 )
 
 
-def with_found(change: Change, records: Sequence[Record]) -> Change:
-    # As `_replace`, which takes four times as long, for every row of a first load.
-    return tuple.__new__(Change, (*change[:-1], records))
-
-
 class ReadFirst:
     """A `Shape.prepare`. With `always` it reads every row, as a repair must.
 
@@ -46,7 +41,7 @@ class ReadFirst:
         changes, settled = self._read_originals(changes)
         if self._only_changed and (partial := [c for c in changes if c.found is None and may_go_in_part(c)]):
             found = dict(zip(partial, self._comparer.read(partial), strict=True))
-            changes = [with_found(change, found[change]) if change in found else change for change in changes]
+            changes = [change._replace(found=found[change]) if change in found else change for change in changes]
         return changes, settled
 
     def _read_originals(self, changes: Sequence[Change]) -> tuple[Sequence[Change], list[Outcome]]:
@@ -68,7 +63,7 @@ class ReadFirst:
                 seen[change.seq] = Seen.ABSENT
             # An update that finds no record must say so, to be sent whole.
             is_told = self._comparer.uses_found or due[0].op != "insert"
-            return [with_found(change, ()) for change in due] if is_told else due, []
+            return [change._replace(found=()) for change in due] if is_told else due, []
         settled = self._note(self._comparer.compare(due, found))
         read = {change.seq: self._prepared(change, records) for change, records in zip(due, found, strict=True)}
         return [read.get(change.seq, change) for change in changes if change.seq not in settled], [*settled.values()]
@@ -86,7 +81,7 @@ class ReadFirst:
         if self._always and len(records) == 1:
             # A repair replaces what is there, not what was confirmed.
             change = change._replace(previous_json=as_json(dict(records[0].fields)))
-        return with_found(change, records)
+        return change._replace(found=records)
 
     def _note(self, readings: Sequence[Reading]) -> dict[int, Outcome]:
         """Saves what is about to be overwritten, and returns the outcomes of the rows that get no write."""

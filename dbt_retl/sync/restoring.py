@@ -10,7 +10,7 @@ from dbt_retl.destinations.changes import Change, Outcome, Record, rejected, suc
 from dbt_retl.store.outcomes import Verdict
 from dbt_retl.sync.comparing import UNKNOWN, Comparer, Fields, as_json, is_hidden
 from dbt_retl.sync.outcome_writer import OutcomeWriter, Seen
-from dbt_retl.sync.read_first import id_of, with_found
+from dbt_retl.sync.read_first import id_of
 from dbt_retl.sync.send import AdmittedPlan, Sending
 
 EDITED, HASHED = 1, 2
@@ -105,13 +105,13 @@ class Restorer:
 
     def _delete(self, change: Change, records: Sequence[Record]) -> Change | None:
         if not (records and self._comparer.differences(_loaded(change.previous_json), records[0])):
-            return with_found(change, records)
+            return change._replace(found=records)
         self._give_up(change, "it has been edited since")
         return None
 
     def _recreate(self, change: Change, before: Fields, records: Sequence[Record]) -> Change | Outcome | None:
         if not records:
-            return with_found(change._replace(fields_json=as_json(change.match() | before), previous_json=None), ())
+            return change._replace(fields_json=as_json(change.match() | before), previous_json=None, found=())
         if not self._comparer.differences(before, records[0]):
             return self._already_right(change, records[0])
         self._give_up(change, "a record with that match value has been made since")
@@ -144,7 +144,7 @@ class Restorer:
             previous_json=as_json(now),
             former_json=(change.former_json or as_json([found_as])) if renamed else None,
         )
-        return with_found(change, [record])
+        return change._replace(found=[record])
 
     def _already_right(self, change: Change, record: Record) -> Outcome:
         self._writer.seen[change.seq] |= Seen.UNCHANGED

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from operator import attrgetter
 
 from dbt_retl import exact_json
 from dbt_retl.destinations.changes import Change
@@ -34,9 +33,7 @@ class SendableChanges:
         for page in pages:
             if room is not None:
                 page, room = self._within(page, room)
-            elif (
-                self.history or self.options.baseline or self.id_suffix or not set(map(attrgetter("op"), page)) <= _SENT
-            ):
+            elif self.history or self.options.baseline or self.id_suffix or not {change.op for change in page} <= _SENT:
                 page = list(filter(None, map(self._sort, page)))
             if page:
                 self.writer.first_sendable = self.writer.first_sendable or page[0].seq

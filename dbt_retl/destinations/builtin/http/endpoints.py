@@ -1,7 +1,6 @@
 """A sync's requests with their defaults filled in, and which of them a change goes to."""
 
 from collections.abc import Sequence
-from operator import attrgetter
 
 from dbt_retl import exact_json
 from dbt_retl.destinations.builtin.http.items import envelopes
@@ -104,8 +103,8 @@ class Endpoints:
         if endpoint is self.routes_itself:
             return endpoint
         may_create_after = endpoint is self.update and not first.must_exist
-        has_renames = any(map(attrgetter("former_json"), changes))
-        is_mixed = len(set(map(attrgetter("must_exist"), changes))) > 1
+        has_renames = any(change.former_json for change in changes)
+        is_mixed = len({change.must_exist for change in changes}) > 1
         return None if self._finds or may_create_after or has_renames or is_mixed else endpoint
 
     def for_change(self, change: Change) -> Endpoint:
