@@ -11,6 +11,7 @@ from dbt_retl import exact_json
 from dbt_retl.exact_json import NESTED
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+SHA256 = re.compile(r"[0-9a-f]{64}")
 _EMAIL = re.compile(r"[^@\s]+@[^@\s]+")
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d{1,4})?", re.ASCII)
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")

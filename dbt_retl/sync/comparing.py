@@ -1,7 +1,6 @@
 """Reads a sync's records, and tells which fields differ from its rows."""
 
 import hashlib
-import re
 from base64 import b64encode
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,6 +16,7 @@ from dbt_retl.delivery.pacing import Stopped
 from dbt_retl.delivery.sender import with_retries
 from dbt_retl.delivery.shaping import related_records
 from dbt_retl.destinations.changes import BatchRefused, Change, Fatal, Record
+from dbt_retl.destinations.comparing import SHA256
 from dbt_retl.project.block import Match, Source
 from dbt_retl.project.manifest import Sync
 from dbt_retl.sync.binding import Connection
@@ -24,7 +24,6 @@ from dbt_retl.sync.binding import Connection
 Fields = dict[str, Any]
 UNKNOWN: Any = object()
 """Stands for a lookup that does not find one record."""
-_SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
 class Difference(NamedTuple):
@@ -121,7 +120,7 @@ class Comparer:
 
     def storable(self, name: str, value: Any) -> Any:
         """A field that the sync only sends hashed may hold a clear value that someone else put there."""
-        if name not in self._hashed or is_empty(value) or _SHA256.fullmatch(str(value)):
+        if name not in self._hashed or is_empty(value) or SHA256.fullmatch(str(value)):
             return value
         return {"sha256": hashlib.sha256(as_json(value).encode()).hexdigest()}
 

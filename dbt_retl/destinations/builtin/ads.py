@@ -13,10 +13,11 @@ from dbt_retl import exact_json
 from dbt_retl.destinations import kit
 from dbt_retl.destinations.audience import Audience
 from dbt_retl.destinations.changes import Change, Identifier, Sharing, not_found
+from dbt_retl.destinations.comparing import SHA256
 from dbt_retl.destinations.contract import Kind, S
 from dbt_retl.destinations.kit import FieldInfo, Invalid, Job, JobExpired, Key, Outcome, Row, Values
-from dbt_retl.destinations.kit.decoding import SHA256, Decoder
-from dbt_retl.destinations.kit.limits import number
+from dbt_retl.destinations.kit.decoding import Decoder
+from dbt_retl.destinations.kit.limits import set_positions
 from dbt_retl.destinations.kit.problems import choices
 from dbt_retl.errors import nearest
 
@@ -183,7 +184,7 @@ class Members(AdResource[S]):
         if spared := [row.change for row in rows if not (row.item.members or row.item.follows_removal)]:
             yield not_found(*spared)
         if rows := [row for row in rows if row.item.members or row.item.follows_removal]:
-            number(rows)
+            set_positions(rows)
             yield from self.remove(rows) if is_removal else self.upsert(rows)
 
     def upsert(self, rows: list[Row]) -> Iterator[Outcome | Job]:

@@ -8,9 +8,20 @@ from typing import Any
 from pydantic import Field
 
 from dbt_retl.destinations import kit
-from dbt_retl.destinations.builtin.headers import HeaderSecret
 from dbt_retl.destinations.comparing import as_number
-from dbt_retl.destinations.kit import Fatal, FieldInfo, Invalid, Key, Kind, Outcome, Record, Row, Values, limit
+from dbt_retl.destinations.kit import (
+    Fatal,
+    FieldInfo,
+    HeaderSecret,
+    Invalid,
+    Key,
+    Kind,
+    Outcome,
+    Record,
+    Row,
+    Values,
+    limit,
+)
 from dbt_retl.errors import nearest
 from dbt_retl.exact_json import as_text
 from dbt_retl.validation import listed

@@ -7,8 +7,7 @@ from typing import Any, Literal
 
 from dbt_retl import exact_json
 from dbt_retl.destinations import kit
-from dbt_retl.destinations.builtin.headers import HeaderSecret
-from dbt_retl.destinations.kit import Fatal, Job, Key, Outcome, Record, Row, Values, limit, people
+from dbt_retl.destinations.kit import Fatal, HeaderSecret, Job, Key, Outcome, Record, Row, Values, limit, people
 
 _PREFERENCES = "cio_subscription_preferences"
 _TOPIC = f"{_PREFERENCES}.topics."

@@ -13,7 +13,7 @@ from dbt_retl.destinations.builtin import ads
 from dbt_retl.destinations.builtin.ads import DAY, present
 from dbt_retl.destinations.google_auth import GoogleSettings
 from dbt_retl.destinations.kit import Fatal, Invalid, Job, Kind, Outcome, Reply, Row, Values, all_succeeded
-from dbt_retl.destinations.kit.limits import number
+from dbt_retl.destinations.kit.limits import set_positions
 
 _ADDRESS = {"first_name": "givenName", "last_name": "familyName", "country": "regionCode", "postal_code": "postalCode"}
 _CONTACTS = {"email": "emailAddress", "phone": "phoneNumber"}
@@ -206,7 +206,7 @@ class Audience(_Upload, ads.Members[GoogleAdsSettings]):
             yield all_succeeded(outside)
         if not (rows := [row for row in rows if row.item.members]):
             return
-        number(rows)
+        set_positions(rows)
         terms = {"customerMatchTermsOfServiceStatus": "ACCEPTED"} if self.settings.accept_customer_match_terms else {}
         yield from self._upload_members("audienceMembers:ingest", rows, {"termsOfService": terms})
 

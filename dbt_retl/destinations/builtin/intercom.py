@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from dbt_retl.destinations import kit
-from dbt_retl.destinations.builtin.headers import HeaderSecret
-from dbt_retl.destinations.kit import Key, Outcome, Record, Row, Values, limit, people
+from dbt_retl.destinations.kit import HeaderSecret, Key, Outcome, Record, Row, Values, limit, people
 from dbt_retl.destinations.kit.links import Doubles, LinkedResource, Shared
 
 LINK = "company"

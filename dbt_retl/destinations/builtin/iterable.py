@@ -7,8 +7,20 @@ from functools import cached_property
 from typing import Any, Literal
 
 from dbt_retl.destinations import kit
-from dbt_retl.destinations.builtin.headers import HeaderSecret
-from dbt_retl.destinations.kit import Fatal, FieldInfo, Job, Key, Kind, Outcome, Record, Row, Values, limit, people
+from dbt_retl.destinations.kit import (
+    Fatal,
+    FieldInfo,
+    HeaderSecret,
+    Job,
+    Key,
+    Kind,
+    Outcome,
+    Record,
+    Row,
+    Values,
+    limit,
+    people,
+)
 
 _TIME = "%Y-%m-%d %H:%M:%S +00:00"
 _KINDS: dict[str, Kind] = {"long": "integer", "double": "number", "boolean": "boolean", "date": "instant"}

@@ -8,8 +8,7 @@ from typing import Any
 
 from dbt_retl import exact_json
 from dbt_retl.destinations import kit
-from dbt_retl.destinations.builtin.headers import HeaderSecret
-from dbt_retl.destinations.kit import FieldInfo, Job, Key, Outcome, Record, Row, Values, limit, people
+from dbt_retl.destinations.kit import FieldInfo, HeaderSecret, Job, Key, Outcome, Record, Row, Values, limit, people
 
 _IDENTIFIERS = ("email", "phone_number", "external_id")
 _STANDARD = (*_IDENTIFIERS, "first_name", "last_name", "organization", "title", "locale", "image")

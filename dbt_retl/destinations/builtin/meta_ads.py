@@ -15,8 +15,18 @@ from dbt_retl import exact_json, redaction
 from dbt_retl.destinations import kit
 from dbt_retl.destinations.builtin import ads
 from dbt_retl.destinations.builtin.ads import DAY, Member, present
-from dbt_retl.destinations.builtin.headers import HeaderSecret
-from dbt_retl.destinations.kit import Fatal, Invalid, Job, Outcome, Reply, Row, Values, all_succeeded, plain
+from dbt_retl.destinations.kit import (
+    Fatal,
+    HeaderSecret,
+    Invalid,
+    Job,
+    Outcome,
+    Reply,
+    Row,
+    Values,
+    all_succeeded,
+    plain,
+)
 
 # Each hashed field's name in an event. In an audience it is `_COLUMNS`.
 _USER_DATA = {

@@ -9,8 +9,7 @@ from pydantic import SecretStr, model_validator
 
 from dbt_retl import exact_json
 from dbt_retl.destinations import kit
-from dbt_retl.destinations.builtin.headers import HeaderSecret
-from dbt_retl.destinations.kit import Fatal, Invalid, Reply, Row
+from dbt_retl.destinations.kit import Fatal, HeaderSecret, Invalid, Reply, Row
 from dbt_retl.errors import ConfigError, nearest
 
 _PLACEHOLDER = re.compile(r"\{(\w(?:[\w .-]*\w)?)\}")

@@ -1,17 +1,15 @@
 """Turns changes into rows, and finds those that the destination would refuse or mangle."""
 
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from dbt_retl import exact_json
 from dbt_retl.destinations.changes import Change
+from dbt_retl.destinations.comparing import SHA256
 from dbt_retl.destinations.kit.problems import choices, groups
 from dbt_retl.destinations.kit.resource import Key, Resource
 from dbt_retl.destinations.kit.rows import Row
 from dbt_retl.destinations.kit.values import Invalid, Values, check_size, unchanged_by
-
-SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
 class Decoder:

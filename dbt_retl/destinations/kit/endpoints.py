@@ -10,7 +10,7 @@ from typing import Any
 from dbt_retl.destinations.changes import BatchRefused, Change, Outcome, awaiting, succeeded
 from dbt_retl.destinations.kit.client import TooLarge, UnexpectedReply, reading_replies
 from dbt_retl.destinations.kit.jobs import Job, JobExpired, Jobs, Receipt, unreadable_job
-from dbt_retl.destinations.kit.limits import LimitScope, WriteLog, as_results, current_log, number
+from dbt_retl.destinations.kit.limits import LimitScope, WriteLog, as_results, current_log, set_positions
 from dbt_retl.destinations.kit.resource import Resource
 from dbt_retl.destinations.kit.rows import Row
 from dbt_retl.errors import RetlError
@@ -45,7 +45,7 @@ class Endpoints:
         outcomes: list[Outcome] = []
         job, queued = None, []
         log = WriteLog(resource.context)
-        number(rows)
+        set_positions(rows)
         try:
             with _logging_to(log), reading_replies(), LimitScope(resource.endpoint_limit(name), rows):
                 for result in as_results(method(rows)):

@@ -41,7 +41,7 @@ class Limit:
 
     def run(self, call: Callable[[], Any], items: Sequence[Any]) -> Iterator[Any]:
         """The results of one call, as they come. The client holds its requests to this limit, and not the caller's."""
-        number(items)
+        set_positions(items)
         scope = LimitScope(self, items)
         with scope:
             results = as_results(call())
@@ -104,7 +104,7 @@ def _size(item: Any) -> int:
     return len(quote(exact_json.as_text(item), safe="")) + 9
 
 
-def number(items: Sequence[Any]) -> None:
+def set_positions(items: Sequence[Any]) -> None:
     """Tells rows their place in the request that is about to be made."""
     for position, row in enumerate(items):
         if isinstance(row, Row):

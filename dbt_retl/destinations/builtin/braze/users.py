@@ -12,7 +12,7 @@ from dbt_retl.destinations.kit import Key
 class BrazeSettings(kit.Settings):
     base_url: kit.SecretUrl
     """The REST endpoint of your instance, such as `https://rest.iad-01.braze.com`."""
-    api_key: kit.Secret
+    api_key: kit.HeaderSecret
     """A REST API key of the workspace."""
 
 

@@ -5,12 +5,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from dbt_retl import exact_json
-from dbt_retl.destinations.builtin.headers import check_header
 from dbt_retl.destinations.builtin.http.settings import HeaderName
 from dbt_retl.destinations.builtin.http.templates import placeholders
 from dbt_retl.destinations.changes import Fatal
 from dbt_retl.destinations.contract import Options, SyncInfo
 from dbt_retl.destinations.kit import Keyword
+from dbt_retl.destinations.kit.headers import check_header
 from dbt_retl.validation import Strict, listed
 
 Method = Keyword[Literal["post", "put", "patch", "delete"]]

@@ -15,7 +15,7 @@ from dbt_retl.destinations.builtin.http.rows import match_of, to_send
 from dbt_retl.destinations.builtin.http.writer import Writer, outcomes
 from dbt_retl.destinations.changes import Change, succeeded
 from dbt_retl.destinations.kit import Fatal, Job, Key, Limit, Outcome, Record, Reply, Row, Written, finding
-from dbt_retl.destinations.kit.limits import number
+from dbt_retl.destinations.kit.limits import set_positions
 
 _SEARCH_LAG = (0, 1, 4)
 """The seconds to wait before each look for a record that has just been created."""
@@ -143,7 +143,7 @@ class Records(Finder):
             else:
                 new.append(row)
         if new:
-            number(new)
+            set_positions(new)
             yield from self._send(role, new)
 
     def _try_out(self, proof: Proof, role: str, row: Row) -> Outcome | None:
@@ -160,7 +160,7 @@ class Records(Finder):
                 return row.waiting(doubt(proof.name))
             (created,) = self._send(role, [row])
             if isinstance(created, Job):
-                number([row])
+                set_positions([row])
                 (created,) = self.results(created, self.wait_for(created), [row])
             if created.status != "succeeded":
                 return created

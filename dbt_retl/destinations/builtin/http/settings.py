@@ -10,10 +10,10 @@ import httpx
 from pydantic import AfterValidator, Field, SecretStr, model_validator
 
 from dbt_retl import redaction
-from dbt_retl.destinations.builtin.headers import HeaderSecret, check_header
 from dbt_retl.destinations.contract import Settings
 from dbt_retl.destinations.kit import Keyword
 from dbt_retl.destinations.kit.auth import Fetch, basic_credentials, bearer, header, oauth, plain
+from dbt_retl.destinations.kit.headers import HeaderSecret, check_header
 from dbt_retl.validation import Secret, SecretUrl, Strict
 
 HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9!#$%&'*+.^_`|~-]+$")]

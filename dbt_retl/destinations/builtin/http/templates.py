@@ -7,10 +7,10 @@ from typing import Any
 from urllib.parse import quote, urlencode, urlsplit, urlunsplit
 
 from dbt_retl import exact_json
-from dbt_retl.destinations.builtin.headers import fits_header
 from dbt_retl.destinations.builtin.http.items import envelopes
 from dbt_retl.destinations.changes import Change
 from dbt_retl.destinations.kit import Invalid
+from dbt_retl.destinations.kit.headers import fits_header
 from dbt_retl.validation import listed
 
 # Braces with a space just inside, as in GraphQL, are plain text.

@@ -15,7 +15,7 @@ from dbt_retl.destinations.kit import Limits, Options, ResourceDestination, Secr
 
 
 class HubSpotSettings(Settings):
-    token: Secret | None = None
+    token: kit.HeaderSecret | None = None
     """A service key, or the token of a private app."""
     client_id: str | None = None
     """For OAuth, in place of `token`: the app's client ID."""

@@ -4,7 +4,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, SecretStr
 
-from dbt_retl.destinations.kit import Secret, plain
+from dbt_retl.destinations.kit.auth import plain
+from dbt_retl.validation import Secret
 
 
 def fits_header(text: str) -> bool:
