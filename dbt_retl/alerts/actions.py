@@ -63,12 +63,12 @@ def _due(one: FinishedSync) -> list[PostRun]:
 def _target(project: ProjectFiles, one: FinishedSync, action: PostRun, after_job: int | None) -> str | None:
     """A webhook's target, or nothing for a job. None if the action is not for this target."""
     if problem := action_problem(project, one.sync, action):
-        raise ConfigError(f"{one.sync.where}: post_run: {problem}")
+        raise ConfigError(f"{one.sync.location}: post_run: {problem}")
     if action.webhook:
         return target_for(project, action.webhook, one.cloud_target)
     if action.dbt_cloud_job == after_job:
         raise ConfigError(
-            f"{one.sync.where}: post_run: this run follows the job {after_job}, so that starting it would "
+            f"{one.sync.location}: post_run: this run follows the job {after_job}, so that starting it would "
             "trigger this sync again. Start another job."
         )
     # A developer's run must not start a production job.

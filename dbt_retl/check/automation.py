@@ -77,10 +77,10 @@ def _sync_problems(project: ProjectFiles, sync: Sync) -> Iterator[str]:
         problems = [_unusable_job(config, job) for job in trigger.dbt_cloud or map(int, config.cloud_targets)]
         for problem in problems or [f"{config.path} lists no job. Add one under dbt_cloud.jobs."]:
             if problem:
-                yield f"{sync.where}: trigger: {problem}"
+                yield f"{sync.location}: trigger: {problem}"
     for action in sync.block.post_run:
         if problem := action_problem(project, sync, action):
-            yield f"{sync.where}: post_run: {problem}"
+            yield f"{sync.location}: post_run: {problem}"
 
 
 def action_problem(project: ProjectFiles, sync: Sync, action: PostRun) -> str | None:

@@ -40,10 +40,10 @@ def draft_of(sync: Sync) -> Draft:
         draft.unsure.add("fields")
     kept = {key: stand_in for key, stand_in in _STAND_INS.items() if key in draft.unsure} | kept
     # What is missing, and then what only shows once nothing is: keys that do not go together.
-    draft.problems += _faults(kept, sync.where)
+    draft.problems += _faults(kept, sync.location)
     draft.unsure |= {key for key in ("destination", "primary_key") if key not in kept}
-    draft.problems += _faults({"destination": "", "primary_key": ""} | kept, sync.where)
-    if _faults(_STAND_INS | kept, sync.where):
+    draft.problems += _faults({"destination": "", "primary_key": ""} | kept, sync.location)
+    if _faults(_STAND_INS | kept, sync.location):
         kept.pop("on_remove", None)
     if "fields" not in kept:
         draft.unsure.add("fields")
@@ -62,7 +62,7 @@ def draft_of(sync: Sync) -> Draft:
 
 def _valid_part(draft: Draft, sync: Sync, key: str, value: Any) -> Any:
     """What can be kept of the key's value, or None. Its faults go into the draft."""
-    faults = _faults(_STAND_INS | {key: value}, sync.where)
+    faults = _faults(_STAND_INS | {key: value}, sync.location)
     if not faults:
         return value
     if value is None and key in Block.model_fields:
@@ -71,7 +71,7 @@ def _valid_part(draft: Draft, sync: Sync, key: str, value: Any) -> Any:
     if key not in ("fields", "identifiers") or not isinstance(value, Mapping):
         draft.problems += faults
         return None
-    each = {name: _faults(_STAND_INS | {key: {name: source}}, sync.where) for name, source in value.items()}
+    each = {name: _faults(_STAND_INS | {key: {name: source}}, sync.location) for name, source in value.items()}
     draft.problems += [fault for faults in each.values() for fault in faults]
     return {name: source for name, source in value.items() if not each[name]}
 

@@ -51,7 +51,7 @@ class Findings:
     def add(self, messages: Iterable[str], level: Level = "problem") -> None:
         """Puts the sync's file and model before each."""
         sync = self._sync
-        self.add_whole((f"{sync.where}: {message}" if sync else message for message in messages), level)
+        self.add_whole((f"{sync.location}: {message}" if sync else message for message in messages), level)
 
     def add_whole(self, messages: Iterable[str], level: Level = "problem") -> None:
         """For those that name their file and model already."""
@@ -205,7 +205,7 @@ class _SyncCheck:
         cls = config.destination_class(name)
         findings.add(compatibility.declared_problems(self._sync, cls, self._unsure))
         try:
-            validate(cls.options_model, self._sync.block.options, f"{self._sync.where}, options")
+            validate(cls.options_model, self._sync.block.options, f"{self._sync.location}, options")
         except InvalidInput as error:
             findings.add_whole(error.lines)
             self._sync = replace(self._sync, written={**self._sync.written, "options": None})

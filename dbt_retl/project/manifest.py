@@ -33,7 +33,7 @@ class Sync:
         return str(self.node["name"])
 
     @property
-    def where(self) -> str:
+    def location(self) -> str:
         path = str(self.node.get("patch_path") or self.node["original_file_path"]).split("://")[-1]
         return f"{path}, model {self.model}" + ("" if self.name == self.model else f", sync {self.name}")
 
@@ -57,18 +57,18 @@ class Sync:
     def block(self) -> Block:
         """Raises `ConfigError` if it is faulty, which is this sync's trouble alone."""
         if self.fault:
-            raise ConfigError(f"{self.where}: {self.fault}")
+            raise ConfigError(f"{self.location}: {self.fault}")
         if not re.fullmatch("[A-Za-z_][A-Za-z0-9_]{0,53}", self.name):
             raise ConfigError(
-                f"{self.where}: a sync name has at most 54 letters, digits and underscores. Set such a `name`."
+                f"{self.location}: a sync name has at most 54 letters, digits and underscores. Set such a `name`."
             )
         if _depth(self.written) > MAX_DEPTH:
-            raise ConfigError(f"{self.where}: the block is nested more than {MAX_DEPTH} levels deep. Flatten it.")
+            raise ConfigError(f"{self.location}: the block is nested more than {MAX_DEPTH} levels deep. Flatten it.")
         if self.node["config"].get("materialized") == "ephemeral":
             raise ConfigError(
-                f"{self.where}: an ephemeral model has no rows in the warehouse. Make it a view or a table."
+                f"{self.location}: an ephemeral model has no rows in the warehouse. Make it a view or a table."
             )
-        return validate(Block, self.written, self.where)
+        return validate(Block, self.written, self.location)
 
 
 def _depth(value: Any) -> int:

@@ -68,7 +68,7 @@ def target_of(
             name = plan.target if plan.target != "default" or "default" in listed else None
         return project.config.destination_target(sync.block.destination, name or project.profile.target)
     except ConfigError as error:
-        raise ConfigError(f"{sync.where}: {error}") from None
+        raise ConfigError(f"{sync.location}: {error}") from None
 
 
 def sync_info(sync: Sync, kinds: Mapping[str, Kind], run_id: str = "") -> SyncInfo:
@@ -109,7 +109,7 @@ def new_session(
 def opened(
     sync: Sync, target: DestinationTarget, info: SyncInfo, session: Session | None = None
 ) -> Iterator[Destination[Any, Any]]:
-    options = validate(target.cls.options_model, sync.block.options, f"{sync.where}, options")
+    options = validate(target.cls.options_model, sync.block.options, f"{sync.location}, options")
     with ExitStack() as stack:
         session = session or stack.enter_context(new_session(target))
         yield stack.enter_context(closing(target.cls(target.settings, options, info, session)))

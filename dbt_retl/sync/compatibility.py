@@ -154,10 +154,10 @@ def preflight(project: ProjectFiles, sync: Sync) -> None:
     try:
         cls = project.config.destination_class(name)
     except ConfigError as error:
-        raise ConfigError(f"{sync.where}: {error}") from None
+        raise ConfigError(f"{sync.location}: {error}") from None
     refuse_any(sync, list(declared_problems(sync, cls)))
 
 
 def refuse_any(sync: Sync, problems: list[str]) -> None:
     if problems:
-        raise ConfigError("\n".join(f"{sync.where}: {problem}" for problem in problems))
+        raise ConfigError("\n".join(f"{sync.location}: {problem}" for problem in problems))

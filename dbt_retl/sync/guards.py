@@ -68,7 +68,7 @@ def why_blocked(store: Store, sync: Sync, plan: Plan) -> str:
         try:
             store.warehouse.fetch(f"select count(*) from {rows_sql(store.warehouse, sync.node, sync.block.where)} as m")
         except WarehouseError as error:
-            return f"{sync.where}: the model cannot be read with its `where`. Mend that and build it again. {error}"
+            return f"{sync.location}: the model cannot be read with its `where`. Mend that and build it again. {error}"
     return plan.blocked or ""
 
 

@@ -20,7 +20,7 @@ class Order:
                     self.after[sync.name].add(by_lower[name.lower()].name)
                 else:
                     hint = nearest(name, self.after)
-                    self.problems[sync.name] = f"{sync.where}: `after` names no sync '{name}'. {hint}"
+                    self.problems[sync.name] = f"{sync.location}: `after` names no sync '{name}'. {hint}"
         self.disabled = self._disabled(self._sorted(by_lower), by_lower)
         """Why each sync that is off is so."""
 
@@ -32,7 +32,7 @@ class Order:
                 cycle = error.args[1]
                 for name in cycle:
                     self.after[name] -= set(cycle)
-                    where = by_lower[name.lower()].where
+                    where = by_lower[name.lower()].location
                     self.problems[name] = f"{where}: `after` forms a cycle, {' -> '.join(cycle)}. Break it."
 
     def _disabled(self, names: list[str], by_lower: Mapping[str, Sync]) -> dict[str, str]:

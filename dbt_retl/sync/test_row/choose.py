@@ -33,7 +33,7 @@ def pending_change(project: ProjectFiles, store: Store, sync: Sync, plan: Plan, 
     if not rows:
         return None
     if rows[0]["op"] == "invalid":
-        raise ConfigError(f"{sync.where}: that row is invalid: {rows[0]['error']}. Mend it, or choose another.")
+        raise ConfigError(f"{sync.location}: that row is invalid: {rows[0]['error']}. Mend it, or choose another.")
     if rows[0]["op"] not in ("insert", "update"):
         try:
             guards.check_brakes(project, store, sync, plan)
@@ -49,7 +49,7 @@ def delivered_keys(project: ProjectFiles, store: Store, sync: Sync, key: str | N
     if not sync.mode.updates:
         lacks = "no row with that key is pending" if key is not None else "no write is pending"
         remedy = "Name a pending delete with --key." if not sync.mode.events else "Add a row and build."
-        raise ConfigError(f"{sync.where}: {lacks}, and the mode {block.mode} sends no row twice. {remedy}")
+        raise ConfigError(f"{sync.location}: {lacks}, and the mode {block.mode} sends no row twice. {remedy}")
     if key is not None:
         return key_spellings(key)
     # From the model, as the state also holds rows that have left it, whose records may have been erased.

@@ -33,12 +33,12 @@ def send_test_row(
     """Raises `Refused` as a run would, and `ConfigError` if there is no row to send."""
     order = Order(project.manifest.syncs)
     if sync.name in order.disabled:
-        raise ConfigError(f"{sync.where}: {order.disabled[sync.name]}, so nothing is sent. Enable it first.")
+        raise ConfigError(f"{sync.location}: {order.disabled[sync.name]}, so nothing is sent. Enable it first.")
     order.check(sync.name)
     preflight(project, sync)
     if sync.mode.rewrites:
         raise ConfigError(
-            f"{sync.where}: a full refresh of one row would drop all the others. Try `dbt-retl run --dry-run`."
+            f"{sync.location}: a full refresh of one row would drop all the others. Try `dbt-retl run --dry-run`."
         )
     plan, run_id = guards.admit(project, sync, store.status(sync.name), store), str(uuid4())
     pending = pending_change(project, store, sync, plan, key)
@@ -46,7 +46,7 @@ def send_test_row(
     if change is None:
         lacks = "no row to send was found" if key is None else "no pending or delivered row has that key"
         raise ConfigError(
-            f"{sync.where}: {lacks}. Pass --key a `primary_key` that retl_records or {sync.name}__inserts shows."
+            f"{sync.location}: {lacks}. Pass --key a `primary_key` that retl_records or {sync.name}__inserts shows."
         )
     expected = ExpectedPlan(guards.Refused("a newer plan has just been made. Try again."), only=plan.plan_id)
     options = RunOptions("test", only=change.seq, expected_plans={sync.name: expected}, run_id=run_id)

@@ -82,7 +82,7 @@ def requests_for(project: ProjectFiles, audit: Audit, view: Overview) -> int | N
 
 def _offline_destination(project: ProjectFiles, sync: Sync, plan: Plan) -> Destination[Any, Any]:
     cls = project.config.destination_class(sync.block.destination)
-    options = validate(cls.options_model, sync.block.options, f"{sync.where}, options")
+    options = validate(cls.options_model, sync.block.options, f"{sync.location}, options")
     return cls(_blank(cls.settings_model), options, sync_info(sync, plan.kinds), _Offline())
 
 
