@@ -41,9 +41,9 @@ def bad_day(shop, receiver):
     shop.write("models/audience.sql", f"{everyone} where id > 250")
     shop.deliver(*rows.values(), code=1)
 
-    first, second, _ = receiver.tables["accounts"][:3]
-    first["plan"] = second["plan"] = "edited by hand"
-    del receiver.tables["accounts"][2]
+    accounts = {record["email"]: record for record in receiver.tables["accounts"]}
+    accounts["user1@example.com"]["plan"] = accounts["user2@example.com"]["plan"] = "edited by hand"
+    receiver.tables["accounts"].remove(accounts["user3@example.com"])
     shop.retl("drift", "sync:accounts", code=1)
 
     rows[60][2], rows[61][2] = f"{LONG}after", MARKUP

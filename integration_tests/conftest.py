@@ -7,10 +7,7 @@ from integration_tests.postgres_server import PostgresServer
 from integration_tests.rest_servers import datasette, datasette_server, kinto, kinto_url  # noqa: F401
 from integration_tests.shop import DuckDBHouse, PostgresHouse, Shop
 
-ALWAYS_ON_DUCKDB = {
-    *("main_job", "modes", "values", "changed_values", "keys", "warehouses", "upgrade", "normalize"),
-    *("build_survives", "leaks", "audit_models", "undo", "forget", "dbt_2"),
-}
+ALWAYS_ON_DUCKDB = {"main_job", "warehouses", "types", "normalize", "build_survives", "leaks", "dbt_2"}
 
 
 @pytest.fixture(scope="session")
@@ -65,7 +62,7 @@ def emulated_house(emulator, emulated_queries):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """To keep `make test` short, only `make test-all` repeats on DuckDB the files that are mostly about the runner."""
+    """To keep `make test` short, only `make test-all` repeats the other files on DuckDB."""
     for item in items:
         on_duckdb = getattr(item, "callspec", None) and item.callspec.params.get("shop") == "duckdb"
         if on_duckdb and item.path.stem.removeprefix("test_") not in ALWAYS_ON_DUCKDB:

@@ -4,13 +4,18 @@ import gc
 import json
 import os
 import tempfile
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 
 from dbt.cli.main import dbtRunner
+from dbt_common.clients import agate_helper
 from dbt_common.clients.jinja import template_cache
+from dbt_common.events.base_types import EventLevel
+from dbt_common.events.event_manager import EventManager
 from dbt_common.tests import enable_test_caching
 
+from dbt_retl_runner.cli import COMMANDS
 from integration_tests.processes import QUIET
 
 REPO = Path(__file__).parent.parent
@@ -50,10 +55,7 @@ def parse_a_project():
         # The static parser would start threads, which a fork does not inherit.
         for target in ("postgres", "duckdb", "duckdb"):
             manifest = dbtRunner().invoke(["parse", "--no-static-parser", "-t", target, *flags]).result
-        for macro in manifest.macros.values() if manifest else ():
-            if macro.package_name == "dbt_retl" or macro.name.startswith(
-                ("materialization_table", "materialization_view")
-            ):
+            for macro in manifest.macros.values() if manifest else ():
                 template_cache.get_node_template(macro)
 
 
@@ -62,17 +64,25 @@ def dump_at_once(value, file, **options):
     file.write(json.dumps(value, **options))
 
 
+def fire_if_logged(manager, event, level=None, *args, fire=EventManager.fire_event, **options):
+    """dbt builds each debug message even when no log takes it, which is a tenth of a build."""
+    if (level or event.level_tag()) != EventLevel.DEBUG or os.environ.get("DBT_LOG_LEVEL_FILE") != "none":
+        fire(manager, event, level, *args, **options)
+
+
 os.environ.update(QUIET)
+EventManager.fire_event = fire_if_logged
+agate_helper.empty_table = cache(agate_helper.empty_table)
 json.dump = dump_at_once
 parse_a_project()
 for module in (
     "dbt.task.build",
     "dbt.task.run_operation",
-    *(f"dbt_retl_runner.commands.{name}" for name in ("run", "plan", "status", "reset", "check", "undo", "drift")),
+    *(f"dbt_retl_runner.commands.{name}" for name in COMMANDS),
     "dbt_retl.check.project",
     "dbt_retl.warehouses.postgres",
     "dbt_retl.warehouses.duckdb",
-    "dbt_retl.destinations.builtin.http",
+    *(f"dbt_retl.destinations.builtin.{name}" for name in ("http", "postgres", "hubspot", "salesforce")),
 ):
     import_module(module)
 if emulated := os.environ.get("RETL_WAREHOUSE"):

@@ -1,6 +1,7 @@
 """Runs dbt and the runner as real processes, forked from one that has already imported them."""
 
 import faulthandler
+import gc
 import json
 import multiprocessing
 import os
@@ -19,6 +20,7 @@ PATIENCE = 900 if os.environ.get("RETL_WAREHOUSE") else 180
 """Seconds after which a test takes a process to hang. A warehouse with a JVM takes seconds a statement."""
 # dbt searches its whole environment for secrets at every line that it logs.
 _INHERITED = ("PATH", "HOME", "LANG", "TMPDIR", "PYTHON", "LD_", "RETL_", "NO_", "SNOWFLAKE_", "AWS_EC2_", "REQUESTS_")
+WITH_LOG_FILE = {"DBT_LOG_LEVEL_FILE": "debug"}
 QUIET = {
     "DO_NOT_TRACK": "1",
     "DBT_SEND_ANONYMOUS_USAGE_STATS": "false",
@@ -36,6 +38,10 @@ def _main(program, args, folder, env, out, err):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
     if program not in _PROGRAMS:
         os.execv(program, [program, *args])
+    if program == "dbt":
+        # It ends within seconds. A test that reads the log file sets the level itself.
+        gc.disable()
+        os.environ.setdefault("DBT_LOG_LEVEL_FILE", "none")
     faulthandler.register(signal.SIGUSR1)
     sys.argv = [program, *args]
     module, name = _PROGRAMS[program]

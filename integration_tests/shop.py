@@ -158,6 +158,9 @@ class Shop:
         return self.start("dbt-retl", *args, env=env).wait(code)
 
     def build(self, *args, code=0, env=None):
+        """Unlike `dbt("build")`, a plain one makes the audit's views only once, as that takes half its time."""
+        if not args and (self.folder / "target" / "run_results.json").exists():
+            args = ("--exclude", "package:dbt_retl")
         return self.dbt("build", *args, code=code, env=env)
 
     def run(self, *args, code=0, env=None):
@@ -167,7 +170,6 @@ class Shop:
         """Sets the rows if any are given, builds, runs, and returns what the receiver got."""
         if rows:
             self.rows(*rows)
-        # The audit's views stay as they are, and making them again is a third of a build.
-        self.build(*(["--exclude", "package:dbt_retl"] if (self.folder / "target").exists() else []))
+        self.build()
         self.run(code=code)
         return self.receiver.sent()

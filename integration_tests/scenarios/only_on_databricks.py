@@ -139,7 +139,7 @@ def test_on_a_cluster_collisions_are_repeated_and_files_are_compacted(shop, rece
     use(shop, CLUSTER, query_tags='{"team": "a,b"}')
     shop.house.refuse = collide_once
     shop.sync(fields={"plan": "plan", "odd": {"value": ODD}})
-    shop.build()
+    shop.dbt("build")
     planned = len(shop.house.queries)
     shop.run()
     assert receiver.records() == [{"email": email, "odd": ODD, "plan": plan} for _, email, plan in (A, B, C)]
@@ -186,7 +186,7 @@ def test_the_deletes_of_a_repair_an_adoption_and_upkeep_are_within_deltas_limits
 
     shop.sync(blocks=[BLOCK | {"name": "people", "mode": "mirror", "options": READS}])
     shop.rows((1, A[1], "pro"), B)
-    shop.build()
+    shop.dbt("build")
     shop.run("--approve", shop.newest_plan("plan_id", "people")[0])
     shop.retl("reset", "-s", "people", "--renamed-from", "contacts")
     receiver.take()

@@ -49,7 +49,7 @@ def test_statements_grow_with_syncs_and_not_with_rows(shop, receiver, syncs, row
 
     shop.sync(blocks=[BLOCK | {"name": f"sync_{n}", "object": f"object_{n}"} for n in range(syncs)])
     shop.rows(*people(rows, "first_payload"))
-    shop.build()
+    shop.dbt("build")
     assert_within("run", shop.run)
     assert len(receiver.take()) == syncs * rows
     copies = {table: str(stored).count("first_payload") for table, stored in shop.stored().items()}
@@ -64,7 +64,7 @@ def test_statements_grow_with_syncs_and_not_with_rows(shop, receiver, syncs, row
     upkeep = ""
     for plan in ("second", "third"):
         shop.rows(*people(rows, plan))
-        shop.build()
+        shop.dbt("build")
         upkeep += assert_within("run with upkeep", shop.run)
         assert len(receiver.take()) == syncs * rows
     assert re.search(r"insert into \S+_retl_merged_records", upkeep)
@@ -73,7 +73,7 @@ def test_statements_grow_with_syncs_and_not_with_rows(shop, receiver, syncs, row
 
 
 def test_state_is_permanent_and_clustered_and_queries_are_tagged(shop):
-    shop.build()
+    shop.dbt("build")
     planning = "\n".join(shop.house.take())
     first = len(shop.house.queries)
     shop.run()
@@ -117,7 +117,7 @@ def test_a_migration_that_is_killed_again_and_again_loses_nothing(shop):
 
 @pytest.mark.parametrize("count", [3, 2500])
 def test_outcomes_are_written_whole_in_one_statement_under_a_megabyte(shop, count):
-    shop.build()
+    shop.dbt("build")
     columns = ("state_id", "first_seq", "in_doubt", "error", "destination_id", "recorded_at")
     errors = ["", None, 'it\'s \\n "?" é😀\n' + "x" * 6000]
     moment = datetime(2031, 3, 9, 23, 30, 0, 101, UTC)
@@ -136,7 +136,7 @@ def test_outcomes_are_written_whole_in_one_statement_under_a_megabyte(shop, coun
 
 @only_on("bigquery")
 def test_a_write_that_bigquery_turns_away_is_sent_again(shop, receiver):
-    shop.build()
+    shop.dbt("build")
     message = "Could not serialize access to table shop:shop_retl._retl_run_outcomes due to concurrent update"
     refusal = Response(400, {"error": {"code": 400, "message": message, "errors": [{"reason": "invalidQuery"}]}})
     shop.house.fail(refusal, when=lambda request: b"_retl_run_outcomes (" in request.body, times=2)

@@ -32,7 +32,7 @@ def widen(shop, more=""):
 
 def test_the_runner_reads_each_type_of_a_model(shop):
     shop.write("models/contacts.sql", MODELS["redshift"].sql())
-    shop.build()
+    shop.dbt("build")
     project = ProjectFiles(shop.folder)
     with open_store(project) as store:
         model = ModelTable(store.warehouse, project.manifest.nodes["model.shop.contacts"])
@@ -95,7 +95,7 @@ def test_other_things_that_are_too_long_fail_no_build(shop):
             block("wordy", fields={"one": {"value": "x" * 40_000}, "two": {"value": "y" * 40_000}}),
         ]
     )
-    shop.build()
+    shop.dbt("build")
     assert shop.audit("primary_key, error", "typed__invalid") == [
         ("[1,null]", "the primary key is over the limit of 4,000 bytes of JSON on Redshift"),
         (f'[2,"{B[1]}"]', TOO_LONG),
@@ -108,7 +108,7 @@ def test_a_record_too_long_to_save_is_not_overwritten_but_its_drift_shows(shop, 
     long = "é" * MOST
     receiver.tables["contacts"].append({"email": A[1], "plan": long})
     shop.sync(options=READS)
-    shop.build()
+    shop.dbt("build")
     shop.run("--approve", shop.newest_plan("plan_id")[0], code=1)
     assert receiver.values() == {A[1]: long, B[1]: "free", C[1]: "pro"}
     [(error,)] = shop.audit("error", "retl_records", "status = 'invalid'")
@@ -152,7 +152,7 @@ def test_writes_that_collide_and_a_view_that_fails_with_autocommit_off(shop, rec
     shop.sync(where="id > 0")
     tables = ("builds", "plan_events", "plan_changes", "leases", "run_events", "run_outcomes")
     shop.house.collisions = {rf"(?s)insert into \S+_retl_{table} ": 2 for table in tables}
-    built, result = shop.build(), shop.run(code=1)
+    built, result = shop.dbt("build"), shop.run(code=1)
     assert set(shop.house.collisions.values()) == {0}
     assert "reading the model a failed" in result
     assert "@example.com" not in built.text + result.text
@@ -163,7 +163,7 @@ def test_writes_that_collide_and_a_view_that_fails_with_autocommit_off(shop, rec
 def test_the_runners_own_statements(shop):
     shop.deliver()
     shop.rows((1, A[1], "pro"), B, C)
-    shop.build()
+    shop.dbt("build")
     with open_store(ProjectFiles(shop.folder)) as store:
         warehouse, status = store.warehouse, store.status("contacts")
         for value in ("😀'\\ " * 40_000, "short", "x" * (MOST + 1)):

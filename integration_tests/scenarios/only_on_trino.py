@@ -12,7 +12,7 @@ from integration_tests.shop import BLOCK, A, B, C
 
 
 def test_of_two_runners_that_start_together_one_sends(shop, receiver):
-    shop.build()
+    shop.dbt("build")
     turned_away = threading.Event()
     receiver.before = lambda request: turned_away.wait(PATIENCE)
     runners = [shop.start("dbt-retl", "run") for _ in range(2)]
@@ -59,7 +59,7 @@ def test_commits_that_collide_are_made_again(shop, receiver):
     shop.deliver()
     shop.rows((1, A[1], "pro"), B, C)
     with rival_writer(shop, "builds", "(target, node_id) values ('other', 'model.other')") as has_collided:
-        shop.build()
+        shop.dbt("build")
         assert has_collided()
     with rival_writer(shop, "run_outcomes", "(state_id) values ('other')") as has_collided:
         shop.run()
@@ -83,11 +83,11 @@ def test_a_large_plan_is_numbered_in_buckets_without_a_gap(shop):
 
     shop.sync(mode="mirror")
     model(0, "free")
-    shop.build()
+    shop.dbt("build")
     assert numbers() == [("insert", 1, 210_000, 210_000, 210_000)]
     shop.retl("reset", "-s", "contacts", "--baseline")
     model(10, "pro")
-    shop.build()
+    shop.dbt("build")
     assert numbers() == [
         ("delete", 1, 10, 10, 10),
         ("insert", 210_001, 210_010, 10, 10),

@@ -89,7 +89,7 @@ def test_on_the_synced_model_a_test_may_warn_but_never_locks_the_sync_out(pg_sho
         pg_shop.write("models/contacts.yml", properties)
 
     attach("error")
-    assert "a failure would block the run that mends it. Give it `severity: warn`" in pg_shop.build(code=1)
+    assert "a failure would block the run that mends it. Give it `severity: warn`" in pg_shop.dbt("build", code=1)
     pg_shop.dbt("compile")
     attach("warn")
     pg_shop.build("-s", "contacts")

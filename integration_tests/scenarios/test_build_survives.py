@@ -42,7 +42,7 @@ def test_a_json_value_with_a_nul_does_not_trip_the_search_for_blanked_fields(pg_
 def test_a_diff_that_meets_the_statement_timeout_blocks_its_sync_alone(pg_shop):
     add_neighbours(pg_shop)
     pg_shop.write("models/contacts.sql", VIEW + "select * from raw.contacts where pg_sleep(600) is not null")
-    pg_shop.build(env={"PGOPTIONS": "-c statement_timeout=3s"})
+    pg_shop.dbt("build", env={"PGOPTIONS": "-c statement_timeout=3s"})
     assert "timeout" in assert_blocked_alone(pg_shop)
 
 
@@ -51,14 +51,14 @@ def test_a_view_that_fails_on_being_read_blocks_its_sync_alone(shop, cursor):
     add_neighbours(shop)
     shop.write("models/contacts.sql", VIEW + "select *, plan::int as version from raw.contacts")
     shop.sync(fields=["version"], cursor=cursor)
-    shop.build()
+    shop.dbt("build")
     assert "contacts" in assert_blocked_alone(shop)
 
 
 def test_a_model_that_its_own_hook_drops_blocks_its_sync_alone(shop):
     add_neighbours(shop)
     shop.write("models/contacts.sql", "{{ config(post_hook='drop table {{ this }}') }} select * from raw.contacts")
-    shop.build()
+    shop.dbt("build")
     assert "contacts" in assert_blocked_alone(shop)
 
 

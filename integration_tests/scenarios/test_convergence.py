@@ -31,7 +31,10 @@ MODES = [
 ]
 
 
-@pytest.fixture(params=[("pg_shop", "api"), ("duckdb_shop", "api"), ("pg_shop", "table")], ids="-".join)
+@pytest.fixture(
+    params=[("pg_shop", "api"), pytest.param(("duckdb_shop", "api"), marks=pytest.mark.slow), ("pg_shop", "table")],
+    ids="-".join,
+)
 def rig(request, monkeypatch):
     for name, value in QUIET.items():
         monkeypatch.setenv(name, value)

@@ -27,7 +27,7 @@ def test_commands_that_only_read_write_nothing(shop):
     for command in [*commands, ["run-operation", "retl_status"]]:
         shop.dbt(*command)
     assert snapshot(shop) == {}
-    shop.build()
+    shop.dbt("build")
     before = snapshot(shop)
     shop.sql("update shop.contacts set plan = 'changed'")
     for command in commands[2:]:
@@ -41,7 +41,7 @@ def test_one_broken_model_stops_neither_the_other_sync_nor_a_later_hook(shop, re
     shop.write(
         "dbt_packages/later/dbt_project.yml", {"name": "later", "on-run-end": "{{ log('LATER HOOK', info=true) }}"}
     )
-    text = shop.build(code=1).text
+    text = shop.dbt("build", code=1).text
     assert text.index("contacts: 3 inserts") < text.rindex("LATER HOOK")
     assert "broken failed" in shop.newest_plan("reason", "broken")[0]
     assert "broken failed" in shop.run(code=1)
@@ -66,7 +66,7 @@ def test_a_lone_model_in_a_fresh_schema_works_and_leaves_production_alone(shop, 
 
 def test_every_way_of_declaring_a_sync_gives_the_same_plan(shop, receiver):
     (shop.folder / "models/contacts.yml").unlink()
-    assert "no model has a `retl` block" in shop.build()
+    assert "no model has a `retl` block" in shop.dbt("build")
     assert "No model has a `retl` block" in shop.run(code=2)
 
     shop.sync("by_config", object="by_config")
@@ -102,7 +102,7 @@ def test_a_sync_never_has_two_writers(shop, receiver):
         "dbt_packages/other/models/contacts.sql",
         f"{{{{ config(alias='o', meta={ {'retl': BLOCK} }) }}}} select * from raw.contacts",
     )
-    assert "more than one sync has this name" in shop.build()
+    assert "more than one sync has this name" in shop.dbt("build")
     result = shop.run(code=2)
     assert "model.other.contacts" in result and "model.shop.contacts" in result
     assert receiver.sent() == []
@@ -135,7 +135,7 @@ def test_a_hook_that_never_finished_is_not_taken_for_no_change(shop, receiver):
     shop.deliver()
     shop.rows((1, A[1], "team"), B, C)
     shop.configure(on_run_end="select nonsense")
-    shop.build(code=1)
+    shop.dbt("build", code=1)
     assert "has not finished planning" in shop.run(code=1)
     assert "in sync" not in shop.retl("status")
     shop.configure()
@@ -148,7 +148,7 @@ def test_a_view_that_fails_on_being_read_blocks_only_its_own_sync(pg_shop, recei
         "{{ config(materialized='view') }} select id, email, id / (id - 1) as plan from raw.contacts",
     )
     pg_shop.sync("a_view", object="view")
-    pg_shop.build()
+    pg_shop.dbt("build")
     assert "division by zero" in pg_shop.run(code=1)
     assert set(receiver.tables) == {"contacts"}
 

@@ -83,6 +83,7 @@ def test_the_main_job_runs_from_what_is_installed(source, request, repository, p
     assert len(shop.audit("primary_key", "retl_changelog", "status = 'succeeded'")) == 5
 
 
+@pytest.mark.slow
 def test_the_demo_runs_from_the_wheel(wheel, tmp_path):
     shown = call(install(wheel, tmp_path / "venv"), "demo", cwd=tmp_path)
     assert "The CRM got 3 changes" in shown

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from integration_tests.fakes.server import Response
+from integration_tests.processes import WITH_LOG_FILE
 from integration_tests.shop import people
 
 TOKEN = "AbCd/EfGh+IjKl"
@@ -44,9 +45,11 @@ def test_a_hashed_value_that_a_view_cannot_cast_shows_nowhere(shop, receiver, fa
     view = f"{{{{ config(materialized='view') }}}} select id, email, {failing} as phone from raw.phones"
     shop.write("models/contacts.sql", view)
     shop.sync(fields=["phone"], hash=["phone"])
+    shop.env |= WITH_LOG_FILE
     shown = {"dbt": shop.build().text, "the runner": shop.run(code=1).text, "the audit": whole_audit(shop)}
     for path in [*shop.folder.glob("logs/*"), *shop.folder.glob("target/*.json")]:
         shown[path.name] = path.read_text()
+    assert "_retl_plan_changes" in shown["dbt.log"]
     if shop.house.name == "duckdb":
         # dbt itself writes every error of DuckDB's to its log file, before a hook hears of it.
         del shown["dbt.log"]

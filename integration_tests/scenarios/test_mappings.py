@@ -2,6 +2,7 @@
 
 import hashlib
 
+from integration_tests.processes import WITH_LOG_FILE
 from integration_tests.shop import BLOCK, A, B, C
 
 
@@ -47,12 +48,14 @@ def test_constants_variables_hashes_and_nested_objects(shop, receiver):
 def test_a_column_that_is_only_sent_hashed_is_nowhere_in_clear(shop, receiver):
     shop.sync(primary_key="email", match=None, fields="all", hash=["EMAIL"], exclude="id", mode="mirror")
     shop.rows(A, B, (4, B[1], "duplicate"), C)
+    shop.env |= WITH_LOG_FILE
     seen = shop.build().text + shop.dbt("run-operation", "retl_preview").text + shop.retl("plan").text
     seen += shop.run("--debug", code=1).text
     assert receiver.values() == {sha256(A[1]): "free", sha256(C[1]): "pro"}
     assert "id" not in receiver.records()[0]
     seen += str(shop.stored())
-    assert "@example.com" not in seen + (shop.folder / "logs/dbt.log").read_text()
+    log = (shop.folder / "logs/dbt.log").read_text()
+    assert "_retl_plan_changes" in log and "@example.com" not in seen + log
 
 
 def test_send_changed_sends_the_match_and_what_differs(shop, receiver):

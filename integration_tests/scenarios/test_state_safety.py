@@ -25,7 +25,7 @@ def deliver_records_and_events(shop):
 
 def build_and_run(shop):
     """What the two printed if the syncs stopped, and None if they went on."""
-    built, ran = shop.build(), shop.run(code=None)
+    built, ran = shop.dbt("build"), shop.run(code=None)
     assert ran.code in (0, 1, 2)
     if ran.code == 0:
         return None
@@ -127,7 +127,7 @@ def test_a_renamed_mirror_model_is_held_before_anything_is_sent(pg_shop, receive
     (pg_shop.folder / "models/contacts.sql").rename(pg_shop.folder / "models/people.sql")
     pg_shop.sync("people", mode="mirror")
     pg_shop.rows(A, C)
-    pg_shop.build()
+    pg_shop.dbt("build")
     assert "--renamed-from contacts" in " ".join(pg_shop.run(code=1).text.split())
     assert receiver.sent() == []
     pg_shop.retl("reset", "people", "--renamed-from", "contacts")
@@ -150,7 +150,7 @@ def test_prune_forgets_each_sync_that_it_is_given(pg_shop):
     pg_shop.sync(blocks=blocks)
     pg_shop.deliver()
     pg_shop.sync(blocks=blocks[2:])
-    pg_shop.build()
+    pg_shop.dbt("build")
     pg_shop.retl("prune", "--forget", "one", "--forget", "two")
     for model in ("retl_records", "retl_runs", "retl_plans", "retl_changelog"):
         assert pg_shop.audit("distinct sync_name", model) == [("kept",)]
@@ -158,7 +158,7 @@ def test_prune_forgets_each_sync_that_it_is_given(pg_shop):
 
 def test_check_refuses_the_text_cursor_that_the_build_blocks(pg_shop):
     pg_shop.sync(cursor="plan")
-    pg_shop.build()
+    pg_shop.dbt("build")
     assert pg_shop.newest_plan("status") == ("blocked",)
     assert "cursor" in pg_shop.retl("check", code=1)
 
