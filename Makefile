@@ -27,7 +27,7 @@ lint: .venv/ready
 
 # Also the slow suites: Trino, stand-ins for the cloud warehouses, other dbt versions, orchestrators and a browser.
 test-all: test
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -q -m slow -n auto --dist worksteal
 
 chaos: .venv/ready
 	$(BIN)/python -m integration_tests.chaos

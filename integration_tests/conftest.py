@@ -60,6 +60,12 @@ def emulated_house(emulator, emulated_queries):
     emulated_queries += house.queries
 
 
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than there are cores, as many tests spend some of their time waiting."""
+    return (yield) + 1
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """To keep `make test` short, only `make test-all` repeats the other files on DuckDB."""
