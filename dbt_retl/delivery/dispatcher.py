@@ -38,8 +38,7 @@ def limits_of(destination: Destination[Any, Any], changes: int) -> Limits:
 
 
 def _size(change: Change) -> int:
-    fields = change.fields_json
-    return len(change.match_json) + (len(fields) if fields.isascii() else len(fields.encode()))
+    return len(change.match_json) + len(change.fields_utf8)
 
 
 def batches(pages: Iterable[Sequence[Change]], limits: Limits) -> Iterator[list[Change]]:
@@ -64,7 +63,7 @@ def batches(pages: Iterable[Sequence[Change]], limits: Limits) -> Iterator[list[
 
 
 def _fitting(changes: list[Change], most: int) -> int:
-    characters = sum([len(change.fields_json) + len(change.match_json) for change in changes])
+    characters = sum([len(change.payload) + len(change.match_json) for change in changes])
     # A character is at most four bytes, so most batches need no encoding to be measured.
     if 4 * characters <= most:
         return len(changes)

@@ -40,7 +40,7 @@ def send_shaped(changes: Sequence[Change], shape: Shape, destination: Destinatio
         rows = yield from _look_up(rows, name, destination)
     if rows:
         yield from destination.send(
-            [change._replace(fields_json=exact_json.dumps({**fields, **shape.variables})) for change, fields in rows]
+            [change._replace(payload=exact_json.dumps({**fields, **shape.variables})) for change, fields in rows]
         )
 
 

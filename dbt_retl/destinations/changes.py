@@ -40,7 +40,8 @@ class Change(msgspec.Struct, frozen=True, gc=False):
     """`insert`, `update` or `delete`. Both writes are upserts: `insert` is only new to this sync."""
     primary_key: str
     match_json: str
-    fields_json: str
+    payload: str | bytes
+    """The fields as JSON. It stays UTF-8 where the warehouse gives that, as most rows go on without being decoded."""
     former_json: str | None = None
     previous_json: str | None = None
     in_doubt: bool = False
@@ -66,6 +67,14 @@ class Change(msgspec.Struct, frozen=True, gc=False):
         # Changes serve as keys, and `found` can be a list.
         return hash((self.seq, self.change_id))
 
+    @property
+    def fields_json(self) -> str:
+        return self.payload if isinstance(self.payload, str) else self.payload.decode()
+
+    @property
+    def fields_utf8(self) -> bytes:
+        return self.payload if isinstance(self.payload, bytes) else self.payload.encode()
+
     def _replace(self, **changed: Any) -> Self:
         """As of a named tuple, which `Outcome` is. One takes several times as long to make and to copy."""
         return msgspec.structs.replace(self, **changed)
@@ -89,7 +98,7 @@ class Change(msgspec.Struct, frozen=True, gc=False):
 
     def fields(self) -> dict[str, Any]:
         """What to write, match fields included. Null clears a field; an absent one is left alone."""
-        fields: dict[str, Any] = exact_json.loads(self.fields_json)
+        fields: dict[str, Any] = exact_json.loads(self.payload)
         return fields
 
 

@@ -28,7 +28,7 @@ def _change_columns(store: Store, previous: bool, must_exist: bool) -> str:
         "op": "op",
         "primary_key": "primary_key",
         "match_json": "match_value",
-        "fields_json": "coalesce(fields, '{}')",
+        "payload": store.warehouse.as_payload("coalesce(fields, '{}')"),
         "former_json": "old_keys",
         "previous_json": "previous_fields" if previous else "null",
         "in_doubt": "in_doubt",

@@ -73,7 +73,7 @@ class Restorer:
             # The run cleared the record.
             wrote = dict.fromkeys(before.keys() - {*self._sync.block.identifiers, *comparer.spared, *change.match()})
         return change._replace(
-            fields_json=as_json(before),
+            payload=as_json(before),
             previous_json=as_json(_known(wrote) | self._variables),
             problem=None,
             must_exist=change.op == "update",
@@ -111,7 +111,7 @@ class Restorer:
 
     def _recreate(self, change: Change, before: Fields, records: Sequence[Record]) -> Change | Outcome | None:
         if not records:
-            return change._replace(fields_json=as_json(change.match() | before), previous_json=None, found=())
+            return change._replace(payload=as_json(change.match() | before), previous_json=None, found=())
         if not self._comparer.differences(before, records[0]):
             return self._already_right(change, records[0])
         self._give_up(change, "a record with that match value has been made since")
@@ -140,7 +140,7 @@ class Restorer:
         renamed = {name: restored[name] for name in match.keys() & restored.keys()}
         change = change._replace(
             match_json=as_json(match | renamed),
-            fields_json=as_json(match | restored),
+            payload=as_json(match | restored),
             previous_json=as_json(now),
             former_json=(change.former_json or as_json([found_as])) if renamed else None,
         )

@@ -82,5 +82,5 @@ class SendableChanges:
     def _prepared(self, change: Change) -> Change:
         if change.op == "clear":
             fields = exact_json.dumps({**self.blanks, **change.match()})
-            change = change._replace(op="update", fields_json=fields, must_exist=True, clears=True)
+            change = change._replace(op="update", payload=fields, must_exist=True, clears=True)
         return change._replace(change_id=change.change_id + self.id_suffix) if self.id_suffix else change

@@ -123,7 +123,7 @@ class Driver:
             op=op,
             primary_key=str(seq),
             match_json=exact_json.dumps({name: fields[name] for name in self.sync.match}),
-            fields_json="{}" if op == "delete" else exact_json.dumps(fields),
+            payload="{}" if op == "delete" else exact_json.dumps(fields),
             former_json=exact_json.dumps(former) if former else None,
         )._replace(**{"must_exist": self.sync.mode == "update_only", **flags})
 

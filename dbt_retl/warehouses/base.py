@@ -128,6 +128,10 @@ class Warehouse(ABC):
     def as_text(self, value: str, kind: Kind) -> str:
         return f"cast({value} as {self.text_type})"
 
+    def as_payload(self, text: str) -> str:
+        """SQL for a text that may just as well be fetched as its UTF-8."""
+        return text
+
     def can_store(self, text: str | None) -> bool:
         return not (self.longest_text and text and len(text.encode(errors="replace")) > self.longest_text)
 

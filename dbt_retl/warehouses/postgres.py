@@ -14,7 +14,7 @@ from typing import Any, Self
 
 import psycopg2
 from psycopg2.errors import LockNotAvailable
-from psycopg2.extensions import quote_ident
+from psycopg2.extensions import BYTES, quote_ident
 
 from dbt_retl.errors import WarehouseError
 from dbt_retl.project.profile import Profile
@@ -26,6 +26,7 @@ _PASSED_ON = (
     *("sslmode", "sslcert", "sslkey", "sslrootcert"),
 )
 _COPY_ESCAPES = str.maketrans({"\\": "\\\\", "\t": "\\t", "\n": "\\n", "\r": "\\r"})
+_CSTRING = 2275
 _LOCK_CLASS = 1919251564
 # No nested loops, as tables may have no statistics yet.
 _FOR_JOINS = """
@@ -70,6 +71,7 @@ class Postgres(Warehouse):
             f"set local role {role}; " if (role := credentials.get("role")) else ""
         )
         self._connection = self._connect()
+        self._connection.string_types[_CSTRING] = BYTES
 
     def _connect(self) -> Any:
         given = {key: self._credentials[key] for key in _PASSED_ON if self._credentials.get(key)}
@@ -179,6 +181,10 @@ class Postgres(Warehouse):
     def schemas_with(self, database: str, table: str) -> list[tuple[str, str]]:
         sql = "select current_database(), nspname from pg_class join pg_namespace as n on n.oid = relnamespace"
         return self.fetch(f"{sql} where relname = ?", (table,), settings="")[1]
+
+    def as_payload(self, text: str) -> str:
+        """No column can be a `cstring`, so the connection can leave that type undecoded."""
+        return f"textout({text})"
 
     def bytewise(self, text: str) -> str:
         return f'{text} collate "C"'

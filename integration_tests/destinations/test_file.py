@@ -110,7 +110,7 @@ class TestFile(Conformance):
 def test_json_lines_are_exact_and_one_a_row(tmp_path):
     sync = driver(tmp_path, "contacts.jsonl")
     text = '{"email": "=a\\nb", "plan": {\r\n"n": 12345678901234567890.1234567890}}'
-    sync.run([sync.change("insert", {"email": "a"})._replace(fields_json=text)])
+    sync.run([sync.change("insert", {"email": "a"})._replace(payload=text)])
     assert (tmp_path / "contacts.jsonl").read_text() == text.replace("\r\n", "  ") + "\n"
 
 
@@ -261,7 +261,7 @@ def test_base64_is_never_escaped_and_text_need_not_be(tmp_path):
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.parquet"])
 def test_half_a_surrogate_pair_in_json_stays_an_escape(tmp_path, name):
     sync = driver(tmp_path, name, fields={"email": "text", "plan": "json"}, match_only=("email",))
-    sync.run([sync.change("insert", {"email": "a"})._replace(fields_json='{"email":"a","plan":["\\ud800"]}')])
+    sync.run([sync.change("insert", {"email": "a"})._replace(payload='{"email":"a","plan":["\\ud800"]}')])
     file = tmp_path / name
     assert "\\ud800" in (pq.read_table(file)["plan"][0].as_py() if name == "a.parquet" else file.read_text())
 

@@ -138,7 +138,7 @@ class TestDefaultRequest:
     def test_the_warehouses_text_goes_as_it_is(self, api):
         sync = driver(api)
         text = '{"email" : "a", "seats": 12345678901234567890.1234567890, "plan": "\\u00e9"}'
-        send(sync, contact(sync, "a")._replace(fields_json=text))
+        send(sync, contact(sync, "a")._replace(payload=text))
         assert text.encode() in api.requests[0].body
 
     @pytest.mark.parametrize(

@@ -238,7 +238,7 @@ def test_numbers_keep_every_digit_and_half_a_character_stops_only_its_row(server
     driver = connect(server)
     plans = ["[0.10,12345678901234567890.123456789,123456789012345678901234567890]", '{"cut":"\\ud83d"}']
     rows = [f'{{"email":"{n}","plan":{plan}}}' for n, plan in enumerate(plans)]
-    changes = [driver.change("insert", {"email": str(n)})._replace(fields_json=row) for n, row in enumerate(rows)]
+    changes = [driver.change("insert", {"email": str(n)})._replace(payload=row) for n, row in enumerate(rows)]
     delivered = driver.run(changes)
     whole, cut = (delivered[change] for change in changes)
     assert (whole.status, cut.status) == ("succeeded", "invalid") and "cut in half" in cut.error

@@ -34,7 +34,7 @@ class Decoder:
     def row(self, change: Change) -> Row:
         """Raises `Invalid`."""
         try:
-            fields = exact_json.decode(change.fields_json)
+            fields = exact_json.decode(change.payload)
         except ValueError as error:
             raise Invalid(
                 f"Its JSON cannot be sent ({error}). Look in the model for a character that was cut in half."

@@ -80,6 +80,6 @@ def delivered_change(store: Store, sync: Sync, plan: Plan, keys: Sequence[str], 
         op="update",
         primary_key=row["primary_key"],
         match_json=row["match_value"],
-        fields_json=exact_json.dumps(fields),
+        payload=exact_json.dumps(fields),
         must_exist=sync.mode.on_new == "update",
     )

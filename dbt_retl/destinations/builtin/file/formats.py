@@ -8,7 +8,7 @@ from typing import Any
 from dbt_retl import exact_json
 from dbt_retl.destinations.builtin.file.naming import FileName
 from dbt_retl.destinations.builtin.file.settings import FileOptions
-from dbt_retl.destinations.builtin.http.items import envelopes, split_by_match
+from dbt_retl.destinations.builtin.http.items import envelope, split_by_match
 from dbt_retl.destinations.changes import Change
 from dbt_retl.destinations.contract import Kind, SyncInfo
 
@@ -72,7 +72,7 @@ class Table:
 
     def _objects(self, changes: Sequence[Change]) -> list[str]:
         if not self.whole:
-            return envelopes(split_by_match(changes))
+            return [envelope(change).decode() for change in split_by_match(changes)]
         if not self._left_out:
             return [change.fields_json for change in changes]
         return [exact_json.dumps({n: v for n, v in c.fields().items() if n not in self._left_out}) for c in changes]

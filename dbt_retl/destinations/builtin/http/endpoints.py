@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from dbt_retl import exact_json
-from dbt_retl.destinations.builtin.http.items import envelopes
+from dbt_retl.destinations.builtin.http.items import envelope
 from dbt_retl.destinations.builtin.http.options import HttpOptions, Request
 from dbt_retl.destinations.builtin.http.templates import FORM, RowJson, form, placeholders, render
 from dbt_retl.destinations.changes import Change, Fatal
@@ -43,24 +43,26 @@ class Endpoint:
         if self.body is None:
             return None
         if self.batch and self._wrapper == "{@rows}" and not self._form and self.name != "clear":
-            # Joined as text, all rows would take four bytes a character for the sake of one emoji.
-            return b"[%b]" % b",".join(map(str.encode, self._rows(changes)))
+            return self._array(changes)
         return (form(self.json(changes, rows_as_text=True)) if self._form else self.json(changes)).encode()
 
     def json(self, changes: Sequence[Change], rows_as_text: bool = False) -> str:
         if self.name == "clear":
             return render(self.body, lambda _: None) or "null"
         if not self.batch:
-            return self._rows(changes)[0]
-        rows = f"[{','.join(self._rows(changes))}]"
+            return self._rows(changes)[0].decode()
+        rows = self._array(changes).decode()
         return render(self._wrapper, lambda _: exact_json.dumps(rows) if rows_as_text else rows) or "null"
 
-    def _rows(self, changes: Sequence[Change]) -> list[str]:
+    def _array(self, changes: Sequence[Change]) -> bytes:
+        return b"[%b]" % b",".join(self._rows(changes))
+
+    def _rows(self, changes: Sequence[Change]) -> list[bytes]:
         if self.body == "{@change}":
-            return envelopes(changes)
+            return list(map(envelope, changes))
         if self.body == "{@fields}":
-            return [change.fields_json for change in changes]
-        return [render(self.body, RowJson(change)) or "null" for change in changes]
+            return [change.fields_utf8 for change in changes]
+        return [(render(self.body, RowJson(change)) or "null").encode() for change in changes]
 
 
 class Endpoints:

@@ -1,7 +1,7 @@
 """The items of the default request. Rows stay the JSON text that the warehouse made."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from operator import attrgetter
 
 from dbt_retl import exact_json
@@ -32,11 +32,8 @@ def derived_id(change_id: str, detail: str) -> str:
     return f"{change_id}-{hashlib.sha256(detail.encode()).hexdigest()[:8]}"
 
 
-def envelopes(changes: Iterable[Change]) -> list[str]:
-    return [
-        f'{{"change_id":"{c.change_id}","op":"delete","match":{c.match_json}}}'
-        if c.op == "delete"
-        else f'{{"change_id":"{c.change_id}","op":"{c.op}","match":{c.match_json},"fields":{c.fields_json}'
-        + (',"create":false}' if c.must_exist else "}")
-        for c in changes
-    ]
+def envelope(change: Change) -> bytes:
+    start = f'{{"change_id":"{change.change_id}","op":"{change.op}","match":{change.match_json}'.encode()
+    if change.op == "delete":
+        return start + b"}"
+    return b'%b,"fields":%b%b}' % (start, change.fields_utf8, b',"create":false' if change.must_exist else b"")

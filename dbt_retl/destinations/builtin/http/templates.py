@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import quote, urlencode, urlsplit, urlunsplit
 
 from dbt_retl import exact_json
-from dbt_retl.destinations.builtin.http.items import envelopes
+from dbt_retl.destinations.builtin.http.items import envelope
 from dbt_retl.destinations.changes import Change
 from dbt_retl.destinations.kit import Invalid
 from dbt_retl.destinations.kit.headers import fits_header
@@ -25,7 +25,7 @@ _WHOLE: Mapping[str, Callable[[Change], str]] = {
     "@change_id": lambda change: f'"{change.change_id}"',
     "@id": lambda change: exact_json.dumps(_id(change)),
     "@op": lambda change: f'"{change.op}"',
-    "@change": lambda change: envelopes([change])[0],
+    "@change": lambda change: envelope(change).decode(),
 }
 
 

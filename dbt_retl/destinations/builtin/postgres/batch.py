@@ -42,7 +42,7 @@ class Batch:
         elif self._sync.mode in ("append_only", "full_refresh"):
             self._append()
         elif presume_new:
-            self._insert({n: change.fields_json for n, change in enumerate(self._changes)})
+            self._insert({n: change.fields_utf8 for n, change in enumerate(self._changes)})
         else:
             self._upsert()
         if not (self._failed or self._absent or self._id):
@@ -88,7 +88,7 @@ class Batch:
         doubted = self._sync.mode == "append_only" and any(change.in_doubt for change in self._changes)
         unique = self._sync.match_is_key or self._table.unique_on(self._sync.match)
         found = self._find("") if doubted and unique else {}
-        self._insert({n: c.fields_json for n, c in enumerate(self._changes) if not (n in found and c.in_doubt)})
+        self._insert({n: c.fields_utf8 for n, c in enumerate(self._changes) if not (n in found and c.in_doubt)})
 
     def _upsert(self) -> None:
         found = self._find("for no key update of t")
@@ -97,13 +97,13 @@ class Batch:
             if n in found and len(found[n]) > 1:
                 self._reject({n: f"It cannot be renamed to {change.match_json}: both values have a row."})
             elif n in found:
-                updates.append((n, found[n][0], change.fields_json))
+                updates.append((n, found[n][0], change.fields_utf8))
             elif n in self._failed:
                 continue
             elif change.must_exist:
                 self._failed[n] = skipped(change)
             else:
-                inserts[n] = change.fields_json
+                inserts[n] = change.fields_utf8
         # Match columns are set only where they can differ, as a role may have no grant to.
         renames = self._moved or any(change.former_json for change in self._changes)
         fields = [
@@ -115,6 +115,6 @@ class Batch:
             self._note(*statements.update(self._cursor, self._table, fields, updates, self._id))
         self._insert(inserts)
 
-    def _insert(self, rows: dict[int, str]) -> None:
+    def _insert(self, rows: dict[int, bytes]) -> None:
         if rows:
             self._note(*statements.insert(self._cursor, self._table, self._fields, rows, self._id))

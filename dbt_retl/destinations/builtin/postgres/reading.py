@@ -45,10 +45,10 @@ def records(
 
 def as_stored(database: Database, field: Field, json: str) -> Any:
     """What `records` would give once this value has been written. Raises `BatchRefused` if it cannot be."""
-    (doc,) = for_postgres([f"{{{exact_json.dumps(field.name)}:{json}}}"], [field])
+    (doc,) = for_postgres([f"{{{exact_json.dumps(field.name)}:{json}}}".encode()], [field])
     ((text,),) = database.query(f"""{_AS_SENT};
         select {field.selected} from (
             select {field.value} as {field.column.sql}
-            from (select {literal(doc)}::jsonb as doc) as s cross join lateral {unpacked([field])}
+            from (select {literal(doc.decode())}::jsonb as doc) as s cross join lateral {unpacked([field])}
         ) as t""")
     return field.from_postgres(text)

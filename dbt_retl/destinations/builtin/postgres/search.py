@@ -120,7 +120,7 @@ class Search:
 def _keys(by: Sequence[Field], keys: Sequence[str], owners: Sequence[int], position: str) -> str:
     # The names have a space, so that none hides a column that an index's condition names.
     values = "".join(f', {field.value} as "retl {n}"' for n, field in enumerate(by))
-    docs = literal(f"[{','.join(for_postgres(keys, by))}]")
+    docs = literal(f"[{b','.join(for_postgres([key.encode() for key in keys], by)).decode()}]")
     return f"""
         select s.owner as "retl owner", {position} as "retl position"{values}
         from rows from (jsonb_array_elements({docs}), unnest('{{{",".join(map(str, owners))}}}'::int[]))

@@ -32,18 +32,16 @@ def _copy(cursor: Cursor, columns: str, pieces: list[bytes]) -> None:
     cursor.copy_expert("copy pg_temp.retl_rows from stdin (format binary)", data, 1 << 18)
 
 
-def _stage(cursor: Cursor, rows: Iterable[tuple[int, str]]) -> None:
+def _stage(cursor: Cursor, rows: Iterable[tuple[int, bytes]]) -> None:
     pieces: list[bytes] = []
-    for n, json in rows:
-        doc = json.encode()
+    for n, doc in rows:
         pieces += _NUMBERED(2, 4, n, len(doc) + 1, 1), doc
     _copy(cursor, "n integer, doc jsonb", pieces)
 
 
-def _stage_addressed(cursor: Cursor, rows: Iterable[tuple[int, Address, str]]) -> None:
+def _stage_addressed(cursor: Cursor, rows: Iterable[tuple[int, Address, bytes]]) -> None:
     pieces: list[bytes] = []
-    for n, (relation, place), json in rows:
-        doc = json.encode()
+    for n, (relation, place), doc in rows:
         page, slot = map(int, place[1:-1].split(","))
         pieces += _ADDRESSED(4, 4, n, 4, relation, 6, page, slot, len(doc) + 1, 1), doc
     _copy(cursor, "n integer, relation oid, place tid, doc jsonb", pieces)
@@ -74,7 +72,7 @@ def _or_else(field: Field, absent: str) -> str:
 
 
 def insert(
-    cursor: Cursor, table: Table, fields: Sequence[Field], rows: dict[int, str], id: str | None
+    cursor: Cursor, table: Table, fields: Sequence[Field], rows: dict[int, bytes], id: str | None
 ) -> tuple[Refused, dict[int, str]]:
     """Also returns each row's `id`, which is SQL on the row `t`."""
     _stage(cursor, zip(rows, for_postgres(list(rows.values()), fields), strict=True))
@@ -91,7 +89,7 @@ def insert(
 
 
 def update(
-    cursor: Cursor, table: Table, fields: Sequence[Field], rows: Sequence[tuple[int, Address, str]], id: str | None
+    cursor: Cursor, table: Table, fields: Sequence[Field], rows: Sequence[tuple[int, Address, bytes]], id: str | None
 ) -> tuple[Refused, dict[int, str]]:
     """Also returns each row's `id`, which is SQL on the row `t`."""
     numbers, addresses, docs = zip(*rows, strict=True)
@@ -106,5 +104,5 @@ def update(
 
 
 def delete(cursor: Cursor, table: Table, addresses: set[Address]) -> None:
-    _stage_addressed(cursor, ((0, address, "{}") for address in addresses))
+    _stage_addressed(cursor, ((0, address, b"{}") for address in addresses))
     _write(cursor, f"delete from {table.sql} as t using pg_temp.retl_rows as s where {_AT_ADDRESS}", len(addresses))

@@ -196,13 +196,13 @@ def _each_scalar(value: Any, type: Type, convert: Callable[[Any, Type], Any]) ->
     return value if value is None or type.nests else convert(value, type)
 
 
-def for_postgres(docs: Sequence[str], fields: Sequence[Field]) -> Sequence[str]:
+def for_postgres(docs: Sequence[bytes], fields: Sequence[Field]) -> Sequence[bytes]:
     """JSON objects, with each of these fields in a form that Postgres reads."""
     rewritten = [field for field in fields if field.rewritten]
     if not rewritten:
         return docs
     return [
-        exact_json.dumps(row | {f.name: f.to_postgres(row[f.name]) for f in rewritten if f.name in row})
+        exact_json.dumps(row | {f.name: f.to_postgres(row[f.name]) for f in rewritten if f.name in row}).encode()
         for row in map(exact_json.loads, docs)
     ]
 
