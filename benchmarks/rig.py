@@ -1,10 +1,10 @@
 """What every tool in a benchmark shares: one Postgres, one receiver, and one way of being timed."""
 
+import json
 import os
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,18 +27,13 @@ class Timing:
 
 def timed(command, folder=None, env=None, code=0):
     """One whole process, from start to exit."""
-    with tempfile.TemporaryFile() as log:
-        start = time.perf_counter()
-        environment = {**os.environ, **QUIET, **(env or {})}
-        process = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - start
-        process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode != code:
-            log.seek(0)
-            raise SystemExit(f"{command} failed:\n{log.read().decode()[-3000:]}")
-    megabytes = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    return Timing(seconds, megabytes, usage.ru_utime + usage.ru_stime)
+    environment = {**os.environ, **QUIET, **(env or {})}
+    measuring = [sys.executable, HERE / "measure.py", *command]
+    done = subprocess.run(measuring, cwd=folder, env=environment, capture_output=True, text=True, check=True)
+    exit_code, *timing = json.loads(done.stdout)
+    if exit_code != code:
+        raise SystemExit(f"{command} failed:\n{done.stderr[-3000:]}")
+    return Timing(*timing)
 
 
 class Rig(ExitStack):
