@@ -151,8 +151,8 @@ def _other_records(
                 or (c.fields is not null and s.status = 'succeeded' and s.primary_key = c.primary_key and {same}))""",
             mine,
         )
-    # Two rows can only come to share an ID if one of them took over a record that was there.
-    if state.has_adopted and not plan.is_first and (plan.updates or plan.deletes):
+    # Two rows come to share an ID when one of them takes over the other's record.
+    if not plan.is_first and (plan.updates or plan.deletes):
         yield (
             f"""{select("'id_taken'")} from {changes} as c
             inner join {records} as s on s.destination_id = c.destination_id

@@ -153,8 +153,6 @@ class SyncState:
     """The fields that the sync owns, having been let write them."""
     expects_records: bool = False
     """It has started afresh under another match, so its records are there already."""
-    has_adopted: bool = False
-    """It may have taken over a record that someone else made."""
     undone_run_id: str | None = None
     """Set from an undo until the next approval."""
 

@@ -65,7 +65,6 @@ class OutcomeWriter:
         self._started = self._checkpointed = time.monotonic()
         self._marked = 0
         self.changes_state = True
-        self.has_ids = False
         self.seen = bytearray((plan.changes or 0) + 1)
         """By `seq`."""
         self.first_sendable = 0
@@ -138,7 +137,6 @@ class OutcomeWriter:
             stored = verdict._replace(changes_state=False)
             spans = [(first, last, stored, id) for first, last, _, id in spans]
         self._spans += spans
-        self.has_ids = self.has_ids or any(id is not None for _, _, _, id in spans)
         self.confirmed += rows * (verdict.changes_state and verdict.done)
         self.unconfirmed += rows * (verdict.changes_state and not verdict.done)
         if verdict.op in UNSEEN_OPS:

@@ -34,8 +34,6 @@ class ReadFirst:
         self._comparer, self._observed, self._seen, self._always = comparer, observed, seen, always
         self._already_read, self._only_changed = dict(already_read), only_changed
         self._labels = [f"{json.dumps(name)}:" for name in comparer.names]
-        self.adopted = False
-        """Whether it has found a record that the sync had not written."""
 
     def __call__(self, changes: Sequence[Change]) -> tuple[Sequence[Change], list[Outcome]]:
         changes, settled = self._read_originals(changes)
@@ -88,7 +86,6 @@ class ReadFirst:
         settled, observations = {}, []
         for reading in readings:
             change, records = reading.change, reading.records
-            self.adopted |= bool(records) and change.previous_json is None and change.op != "delete"
             if self._is_right(reading):
                 settled[change.seq] = succeeded(change, destination_id=id_of(records[0]))
                 self._seen[change.seq] = Seen.UNCHANGED

@@ -119,11 +119,9 @@ def send_plan(admitted: AdmittedPlan, state: SyncState | None, sending: Callable
 
     staged = admitted.connection.destination.staged() and not admitted.options.baseline
     writer = OutcomeWriter(store, admitted.lock, plan, state, history, result, staged)
-    writer.changes_state, whole, adopted = not keeps_state, False, True
+    writer.changes_state, whole = not keeps_state, False
     try:
-        how = sending(writer)
-        whole = _send(admitted, history, writer, how)
-        adopted = how.shape.prepare.adopted if isinstance(how.shape.prepare, ReadFirst) else bool(result.delivered)
+        whole = _send(admitted, history, writer, sending(writer))
         result.completed = True
     except WarehouseError:
         # The run stays open, as after a crash.
@@ -133,7 +131,7 @@ def send_plan(admitted: AdmittedPlan, state: SyncState | None, sending: Callable
     writer.close(committed=result.completed)
     if result.completed:
         _judge(sync, result)
-    state = _ended(before, replace(state, has_adopted=before.has_adopted or (adopted and writer.has_ids)), writer)
+    state = _ended(before, state, writer)
     if whole and plan.blocked_by != "runner":
         cursor_plan_id = plan.cursor_shape and plan.plan_id
         state = replace(
@@ -155,8 +153,6 @@ def _claimed(admitted: AdmittedPlan, state: SyncState) -> SyncState:
         sent_plan_id=plan.plan_id,
         sent_run_id=admitted.options.run_id,
         is_open=True,
-        # If the run dies, nothing will tell.
-        has_adopted=True,
         merged_at=before.merged_at if before.plans_to_merge else now,
         trimmed_at=before.trimmed_at or now,
     )

@@ -82,7 +82,8 @@ MACRO = """
     {% set found = [] %}
     {% for sync in dbt_retl.find_syncs(graph.nodes.values()) %}
         {% set problems = sync.problems | list %}
-        {% set spec = none if problems else dbt_retl.parse_block(sync, problems) %}
+        {% set written = fromjson(dbt_retl.as_json(sync.block, problems)) %}
+        {% set spec = none if problems else dbt_retl.parse_block(sync, written, problems) %}
         {% do found.append({'name': sync.name, 'node': sync.node['unique_id'], 'enabled': sync.enabled,
             'spec': none if problems else spec}) %}
     {% endfor %}

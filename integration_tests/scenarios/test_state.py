@@ -1,5 +1,7 @@
 """A plan is the model minus what the destination has confirmed, whatever happened in between."""
 
+import re
+
 from integration_tests.fakes.server import DROP, Response
 from integration_tests.shop import A, B, C, people
 
@@ -169,3 +171,15 @@ def test_secrets_reach_no_output_and_no_table(pg_shop, receiver):
     seen += str(pg_shop.stored())
     assert token in receiver.requests[0].target
     assert token not in seen and key not in seen
+
+
+def test_one_syncs_records_are_worked_out_once_however_often_it_has_run(pg_shop):
+    for plan in ("free", "pro", "team"):
+        pg_shop.deliver(*people(300, plan))
+    [(state_id,)] = pg_shop.audit("state_id", "_retl_sync_states")
+    explained = pg_shop.sql(
+        "set enable_nestloop = off; set enable_mergejoin = off; "
+        f"explain analyze select * from shop_retl._retl_records where state_id = '{state_id}'"
+    )
+    scans = re.findall(r" on _retl_plan_changes .*loops=(\d+)", "\n".join(line for (line,) in explained))
+    assert set(scans) == {"1"}

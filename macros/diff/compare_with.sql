@@ -13,7 +13,7 @@
         {% set state = dbt_retl.state_of(sync, states) %}
         {% set job = dbt_retl.draft_plan(sync, {'untested': true}, dict(state, is_open=false, cursor_value=none) if state else none) %}
         {% do job.plan.update(sync_name=sync.name ~ ' compared', state_id=job.plan.plan_id) %}
-        {% for sql in ('records', 'attempts') if job.state %}
+        {% for sql in ('records', 'attempts') if job[sql] %}
             {% do job.update({sql: job[sql].replace(dbt_retl.stored(''), schema ~ '._retl_')}) %}
         {% endfor %}
         {% do plans.append(job.plan) if job.plan.blocked_by else jobs.append(job) %}

@@ -33,8 +33,8 @@
 {# All that a diff needs. If there is to be none, its plan is blocked. #}
 {% macro draft_plan(sync, gate, state) %}
     {% set problems, known = sync.problems | list, fromjson(state.model_columns or '{}') if state else {} %}
-    {% set plan = dict(dbt_retl.new_plan(sync, state), block=dbt_retl.as_json(sync.block), blocked_by=none, blocked=none) %}
-    {% set spec = dbt_retl.parse_block(sync, problems) %}
+    {% set plan = dict(dbt_retl.new_plan(sync, state), block=dbt_retl.as_json(sync.block, problems), blocked_by=none, blocked=none) %}
+    {% set spec = dbt_retl.parse_block(sync, fromjson(plan.block), problems) %}
     {% if sync.is_name_disputed and not state %}
         {% do problems.append("`renamed_from` is '" ~ sync.former_name ~ "', which another sync has or claims too. Only one can have that state.") %}
     {% endif %}
@@ -53,11 +53,12 @@
     {% endif %}
 
     {% set relation = dbt_retl.all_rows(sync.node) %}
+    {% set attempts = dbt_retl.newest_attempts_sql(state) if state and (state.unmerged_plans or state.is_open) else none %}
     {% set job = {
         'plan': plan, 'spec': spec, 'mode': spec.mode, 'mapping': mapping, 'state': state, 'unsendable': [], 'used': [],
         'name': sync.name, 'model': sync.node['name'] ~ (' with its `where`' if spec.where else ''), 'is_view': spec.where or dbt_retl.is_view(sync.node),
         'relation': '(select * from ' ~ relation ~ ' as unfiltered where (' ~ spec.where ~ '\n))' if spec.where else relation,
-        'records': '(' ~ dbt_retl.records_sql(state) ~ ')' if state else none, 'attempts': dbt_retl.newest_attempts_sql(state) if state else none,
+        'records': '(' ~ dbt_retl.records_sql(state, attempts) ~ ')' if state else none, 'attempts': attempts,
     } %}
     {% for field in mapping.primary_key + dbt_retl.leaves(mapping.fields) if field.column and field.column not in job.used %}
         {% set test = dbt_retl.is_not_json(field.column) %}

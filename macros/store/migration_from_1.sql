@@ -36,7 +36,7 @@
         ~ dbt_retl.json_field('details', ['gated']) ~ " = 'true' then 'gate' else 'block' end") %}
     {% do state.update(state_id='sync_name', event="'migrated'", recorded_at=dialect.now, event_number='epoch', version='epoch', merged_through='epoch',
         sent_plan_id='plan_id', sent_run_id='run_id', case_insensitive='folds', merged_at=dialect.now, trimmed_at=dialect.now,
-        has_adopted='true', record_identity=plan.record_identity, relation=plan.relation, model_columns=plan.model_columns) %}
+        record_identity=plan.record_identity, relation=plan.relation, model_columns=plan.model_columns) %}
     {% do run.update(state_id='sync_name', event="case when status = 'running' then 'started' else 'ended' end", recorded_at='coalesce(finished_at, started_at)') %}
     {% set outcome = {
         'state_id': 'sync_name', 'version': '0', 'tried_at': 'recorded_at', 'absent': "status = 'skipped'", 'case_insensitive': 'false',

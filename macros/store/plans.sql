@@ -40,7 +40,7 @@
         {% set insert %}
             insert into {{ dbt_retl.stored('plan_events') }} (planned_at, recorded_at, {{ columns | join(', ') }}) values
             {% for plan in some %}
-            ({{ now }}, {{ now }}{% for column in columns %}, {{ dbt_retl.quoted(plan.get(column)) }}{% endfor %}){{ ',' if not loop.last else '' }}
+            ({{ now }}, {{ now }}{% for column in columns %}, {{ 'null' if plan.get(column) is none else dbt_retl.quoted(plan[column]) }}{% endfor %}){{ ',' if not loop.last else '' }}
             {% endfor %}
         {% endset %}
         {% do dbt_retl.commit_statement(insert) %}

@@ -2,10 +2,10 @@
     What each sync believes of its records: the newest attempt that is not merged yet, or else the merged record.
     A first load is read where it lies, so that its payload is written once. With `state` it is of that sync alone, for
     the diff. Then all that an open run has not confirmed is in doubt, as the runner may send it at any moment.
+    `newest` is from `newest_attempts_sql`, or none where the sync has no such attempts.
 #}
-{% macro records_sql(state=none) %}
-    {% set columns, states = dbt_retl.tables().merged_records.columns | join(', '), dbt_retl.version_bounds_sql(state) %}
-    {% set newest = dbt_retl.newest_attempts_sql(state) %}
+{% macro records_sql(state, newest) %}
+    {% set columns, states = dbt_retl.tables('merged_records').merged_records.columns | join(', '), dbt_retl.version_bounds_sql(state) if state else 'bounds' %}
     {% set is_first_load = state and (state.first_load_through or 0) > (state.merged_through or 0) %}
     {% set older %}
         {% if not state or is_first_load %}
@@ -18,6 +18,8 @@
         {% endif %}
     {% endset %}
     {% set resent = 'r.version <= y.resend_through' %}
+    {# Inlined, its joins could be put off, and Postgres would work the records out again for each event of the sync. #}
+    {{ '' if state else 'with bounds as ' ~ dbt_retl.version_bounds_sql(none) }}
     select
         r.state_id, r.record_key, r.primary_key, r.match_value, r.fields, r.op, r.present, r.run_id, r.updated_at, r.version, r.written_version,
         r.change_id, r.attempt_digest, r.tried_at, r.error, r.destination_id, r.receipt,
@@ -27,7 +29,7 @@
         r.key_contested or r.version <= y.contested_through as key_contested
     from (
         select older.* from ({{ older }}) as older
-        {% if not state or state.unmerged_plans or state.is_open %}
+        {% if newest %}
         left join {{ newest if state else dbt_retl.recent_attempts_sql() }} as a on a.state_id = older.state_id and a.record_key = older.record_key
         where a.record_key is null
         union all
@@ -46,7 +48,7 @@
 
 {# Either what a first load has confirmed, or all the others. #}
 {% macro unmerged_outcomes_sql(state, of_first_load) -%}
-    select o.* from {{ dbt_retl.stored('run_outcomes') }} as o inner join {{ dbt_retl.version_bounds_sql(state) }} as y on y.state_id = o.state_id
+    select o.* from {{ dbt_retl.stored('run_outcomes') }} as o inner join {{ dbt_retl.version_bounds_sql(state) if state else 'bounds' }} as y on y.state_id = o.state_id
     where o.version > y.merged_through and {{ '' if of_first_load else 'not ' }}(o.done and o.version <= y.first_load_through)
 {%- endmacro %}
 

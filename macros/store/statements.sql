@@ -7,12 +7,16 @@
     {{ return(graph['nodes']['model.dbt_retl.retl_runs']['relation_name'].rsplit('.', 1)[0] if execute else '') }}
 {% endmacro %}
 
-{% macro quoted(value) %}
-    {% if value is none or value is boolean or value is number %}
-        {{ return('null' if value is none else value | string | lower) }}
-    {% endif %}
-    {{ return(adapter.dispatch('text_literal', 'dbt_retl')(value | string)) }}
-{% endmacro %}
+{# Most texts read the same in every warehouse, and a build quotes thousands, so those are spared the dispatch. #}
+{% macro quoted(value) -%}
+    {%- if value is none or value is boolean or value is number -%}
+        {{ 'null' if value is none else value | string | lower }}
+    {%- elif value is string and "'" not in value and '\\' not in value and '\n' not in value and '\r' not in value and '$' not in value -%}
+        '{{ value }}'
+    {%- else -%}
+        {{ adapter.dispatch('text_literal', 'dbt_retl')(value | string) }}
+    {%- endif -%}
+{%- endmacro %}
 
 {% macro among(column, values) -%}
     {{ column }} in ({% for value in values %}{{ dbt_retl.quoted(value) ~ (', ' if not loop.last else '') }}{% else %}''{% endfor %})

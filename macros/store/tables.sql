@@ -1,5 +1,5 @@
 {# The tables of format 2, which docs/architecture.md explains. Each has its `columns` by kind, and a `lookup` to be searched by. #}
-{% macro tables() %}
+{% macro tables(only=none) %}
     {% set tables = {} %}
     {% for name, lookup, columns in (
         ('builds', none, 'target node_id subject invocation_id status recorded_at:instant'),
@@ -16,7 +16,7 @@
             event_number:int version:int sent_plan_id:id sent_run_id is_open:bool starts_after:int merged_through:int first_load_through:int
             first_plan_id:id unmerged_plans unmerged_rows:int merged_at:instant trimmed_at:instant resend_through:int contested_through:int
             case_insensitive:bool account settings_digest record_identity accept target relation model_columns cursor_value cursor_shape cursor_plan_id:id
-            has_started:bool approved_plan_id:id field_kinds expects_records:bool has_adopted:bool undone_run_id'),
+            has_started:bool approved_plan_id:id field_kinds expects_records:bool undone_run_id'),
         ('run_outcomes', 'plan_id, block', 'version:int block:int first_seq:int last_seq:int attempts:int recorded_at:instant tried_at:instant
             done:bool changes_state:bool in_doubt:bool absent:bool unchanged:bool case_insensitive:bool state_id:id plan_id:id run_id op status error
             destination_id destination_ids receipt'),
@@ -27,7 +27,7 @@
         ('notes', none, 'topic name value noted_at:instant'),
         ('leases', none, 'name token holder seconds:int renewed_at:instant'),
         ('format', none, 'version:int'),
-    ) %}
+    ) if only in (none, name) %}
         {% set kinds = {} %}
         {% for column in columns.split() %}
             {% do kinds.update({column.split(':')[0]: (column ~ ':text').split(':')[1]}) %}
@@ -83,7 +83,7 @@
         {% do statements.extend(dbt_retl.create_table(name, tables[name], migration.rows.get(name))) %}
     {% endfor %}
     {% for name, query in zip(dbt_retl.private_views(), [dbt_retl.sync_states_sql(), dbt_retl.latest_plans_sql(), dbt_retl.latest_runs_sql(),
-        dbt_retl.attempts_sql(), dbt_retl.records_sql(), dbt_retl.status_sql()]) %}
+        dbt_retl.attempts_sql(), dbt_retl.records_sql(none, dbt_retl.newest_attempts_sql(none)), dbt_retl.status_sql()]) %}
         {% do statements.append(dbt_retl.snippet('create_view', dbt_retl.stored(name), query)) %}
     {% endfor %}
     {# The marker is no table, so it outlives a clean-up that drops them, and tells that this is no first use. #}

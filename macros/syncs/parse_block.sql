@@ -1,6 +1,5 @@
 {# The parts of a block that shape the diff. It reports unknown keys and what prevents SQL; the runner checks the rest. #}
-{% macro parse_block(sync, problems) %}
-    {% set written = fromjson(dbt_retl.as_json(sync.block, problems)) %}
+{% macro parse_block(sync, written, problems) %}
     {% set block = dbt_retl.known_keys(written, [
         'name', 'destination', 'object', 'mode', 'primary_key', 'match', 'fields', 'exclude', 'hash', 'require_tests', 'identifiers',
         'on_remove', 'send', 'cursor', 'schema_changes', 'max_deletes', 'max_blanks', 'max_renames', 'max_updates',

@@ -52,7 +52,9 @@
 
 {# JSON as the manifest holds the value, spelled as dbt 1 does it: the diff compares this text, and dbt 2's differs. #}
 {% macro as_json(value, problems=[], depth=0) %}
-    {% if value is string %}
+    {% if value is string and not modules.re.search('[^ -~]', value) %}
+        {{ return(tojson(value)) }}
+    {% elif value is string %}
         {% set text = namespace(json=tojson(value)) %}
         {% for character in modules.re.findall('[^ -~]', text.json) %}
             {% set text.json = text.json.replace(character, dbt_retl.json_escape(character)) %}

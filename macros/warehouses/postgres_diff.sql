@@ -83,8 +83,8 @@
         {{ create }} as {{ model }};
     {% else %}
         {# No worker runs a window function, and the one that finds the newest attempts would keep them from all records. #}
-        {% set records = job.records.replace(job.attempts, scratch ~ '_attempts') %}
-        {% if job.attempts in job.records %}
+        {% set records = job.records.replace(job.attempts, scratch ~ '_attempts') if job.attempts else job.records %}
+        {% if job.attempts %}
         {{ create }}_attempts as select * from {{ job.attempts }} as a;
         analyze {{ scratch }}_attempts (state_id, record_key, gone);
         {% endif %}
