@@ -7,7 +7,7 @@ from integration_tests.postgres_server import PostgresServer
 from integration_tests.rest_servers import datasette, datasette_server, kinto, kinto_url  # noqa: F401
 from integration_tests.shop import DuckDBHouse, PostgresHouse, Shop
 
-ALWAYS_ON_DUCKDB = {"main_job", "warehouses", "types", "normalize", "build_survives", "leaks", "dbt_2"}
+ALWAYS_ON_DUCKDB = {"main_job", "warehouses", "types", "normalize"}
 
 
 @pytest.fixture(scope="session")

@@ -71,6 +71,7 @@ def test_every_step_passes_and_nothing_is_left(shop, temporary):
     assert {path.name for path in set(shop.folder.iterdir()) - files} == ({"target"} if lacking else set())
 
 
+@pytest.mark.slow
 def test_it_keeps_to_its_own_schema_whatever_the_project_and_environment_say(pg_shop, postgres, receiver):
     shop = pg_shop
     shop.write("macros/names.sql", "{% macro generate_schema_name(custom, node) %}live{% endmacro %}")

@@ -31,10 +31,10 @@ MODES = [
 ]
 
 
-@pytest.fixture(
-    params=[("pg_shop", "api"), pytest.param(("duckdb_shop", "api"), marks=pytest.mark.slow), ("pg_shop", "table")],
-    ids="-".join,
-)
+REPEATS = [pytest.param(each, marks=pytest.mark.slow) for each in (("duckdb_shop", "api"), ("pg_shop", "table"))]
+
+
+@pytest.fixture(params=[("pg_shop", "api"), *REPEATS], ids="-".join)
 def rig(request, monkeypatch):
     for name, value in QUIET.items():
         monkeypatch.setenv(name, value)

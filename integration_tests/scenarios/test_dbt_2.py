@@ -79,6 +79,7 @@ def test_a_failed_unit_test_blocks(tmp_path, receiver):
     assert receiver.sent() == []
 
 
+@pytest.mark.slow
 def test_nan_two_objects_deep_makes_its_row_invalid(shop, receiver):
     shop.write(
         "models/contacts.sql", "select *, (case id when 1 then 'NaN' else '1' end)::float8 as score from raw.contacts"
@@ -88,6 +89,7 @@ def test_nan_two_objects_deep_makes_its_row_invalid(shop, receiver):
     assert shop.audit("primary_key", "retl_records", "status = 'invalid'") == [("1",)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "env"),
     [(["--sample", "1 day"], {}), (["--sample=1 day"], {}), ([], {"DBT_SAMPLE": "1 day"}), (["--empty"], {})],
@@ -104,6 +106,7 @@ def test_a_partial_build_is_not_sent(shop, receiver, flags, env):
     assert len(shop.deliver()) == 3
 
 
+@pytest.mark.slow
 def test_a_seed_that_ends_with_a_warning_has_not_failed(shop, receiver):
     shop.write("seeds/people.csv", "id,email,plan\n1,a@example.com,free\n")
     shop.write("seeds/people.yml", {"seeds": [{"name": "people", "config": {"column_types": {"absent": "text"}}}]})
@@ -114,6 +117,7 @@ def test_a_seed_that_ends_with_a_warning_has_not_failed(shop, receiver):
     assert receiver.sent() == [("insert", A[1])]
 
 
+@pytest.mark.slow
 def test_a_percentage_is_a_limit_and_a_faulty_one_blocks_only_its_sync(shop, receiver):
     shop.sync(mode="mirror", max_deletes="5%")
     shop.deliver(*people(40))
@@ -126,6 +130,7 @@ def test_a_percentage_is_a_limit_and_a_faulty_one_blocks_only_its_sync(shop, rec
     assert receiver.sent() == []
 
 
+@pytest.mark.slow
 def test_the_generic_tests_take_a_fraction_of_an_hour(shop, receiver):
     tests = [
         {"dbt_retl.retl_sync_is_fresh": {"name": "fresh", "arguments": {"sync": "contacts", "max_age_hours": 1.5}}},
@@ -141,6 +146,7 @@ def test_the_generic_tests_take_a_fraction_of_an_hour(shop, receiver):
     assert [last_results(shop)[name] for name in ("fresh", "clean")] == ["pass", "pass"]
 
 
+@pytest.mark.slow
 def test_moving_between_dbt_1_and_2_resends_nothing(shop, receiver):
     """The block has booleans, and all that the two engines write differently as JSON."""
     constants = {"on": True, "off": False, "city": "Köln 🚀 <'/>", "tiny": 1.5e-7, "whole": 1.0, "none": None}

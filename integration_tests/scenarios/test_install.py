@@ -62,7 +62,7 @@ def install(requirement, folder, without=()):
     return folder / "bin" / "dbt-retl"
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_the_main_job_runs_from_what_is_installed(source, request, repository, pg_shop, receiver, tmp_path_factory):
     shop, url = pg_shop, repository.as_uri()
     requirement = request.getfixturevalue("wheel") if source == "wheel" else f"git+{url}@snapshot"

@@ -8,9 +8,7 @@ from integration_tests.crms import KINDS, opened_crm
 from integration_tests.shop import people
 
 
-@pytest.fixture(
-    params=[kind if kind in ("postgres", "hubspot") else pytest.param(kind, marks=pytest.mark.slow) for kind in KINDS]
-)
+@pytest.fixture(params=[kind if kind == "hubspot" else pytest.param(kind, marks=pytest.mark.slow) for kind in KINDS])
 def crm(request, pg_shop):
     with opened_crm(request.param, pg_shop, request) as crm:
         yield crm
