@@ -137,6 +137,8 @@ class SnowflakeHouse(_House):
         r" collate ''": "",
         r"(?s)^.*alter session (un)?set query_tag.*": "select 1",
         r"octet_length\(": "strlen(",
+        # It copies the argument of `length`, and with it any parameters in that.
+        r"length\((\w+)\) - length\(": r"strlen(\1) - strlen(",
         r"substring\((\w+), 1, \?\)": r"substring_grapheme(\1, 1, ?)",
         # It runs no JavaScript, so DuckDB's own function stands in.
         r"(?s)^.*create or replace temporary function \S+_retl_nfc.*": "select 1",
