@@ -7,6 +7,7 @@ import json
 import re
 import sys
 
+from google._upb._message import SetAllowOversizeProtos
 from zetasql import types
 from zetasql.api import Analyzer, CatalogBuilder, Parser, PreparedQuery
 
@@ -89,4 +90,6 @@ def evaluate(queries):
 
 
 if __name__ == "__main__":
+    # The syntax tree of a plan with nested values is deeper than protobuf reads by default.
+    SetAllowOversizeProtos(True)
     json.dump({"check": check, "evaluate": evaluate}[sys.argv[1]](json.load(sys.stdin)), sys.stdout)
