@@ -38,6 +38,7 @@ def _change_columns(store: Store, previous: bool, must_exist: bool) -> str:
         "problem": "coalesce(error, saved_fields)",
         "record_id": "destination_id",
     }
+    # Databricks' driver cannot read a result in which two columns have one name.
     return ", ".join(f"{sql} as change_{name}" for name, sql in columns.items())
 
 
