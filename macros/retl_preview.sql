@@ -9,7 +9,7 @@
 {% endmacro %}
 
 {% macro print_preview(job, limit) %}
-    {% do adapter.dispatch('prepare_model', 'dbt_retl')(job) %}
+    {% do dbt_retl.dispatch('prepare_model')(job) %}
     {% set scratch = dbt_retl.stage_differences(job) if dbt_retl.dialect().create_scratch else none %}
     {% set query %}
         {{ job.with_clause or '' }} select op, primary_key, fields, previous_fields, error, place, total

@@ -1,5 +1,6 @@
 """One sync's trouble blocks that sync alone. It does not fail the user's build."""
 
+import re
 from contextlib import closing
 
 import psycopg2
@@ -8,7 +9,7 @@ import yaml
 
 from integration_tests.environments import Environment
 from integration_tests.processes import until
-from integration_tests.shop import A, B, C, DuckDBHouse, Shop, people
+from integration_tests.shop import REPO, A, B, C, DuckDBHouse, Shop, people
 
 VIEW = "{{ config(materialized='view') }} "
 NEIGHBOURS = ("accounts", "users")
@@ -123,3 +124,12 @@ def test_an_unsupported_adapter_gets_one_warning_and_no_plan(tmp_path, receiver)
     for operation in ("retl_plan", "retl_preview", "retl_status"):
         result = shop.start(dbt, "run-operation", operation).wait()
         assert "No macro named" not in result and "'sqlite' is not supported" in result
+
+
+def test_a_projects_own_macros_never_stand_in_for_the_packages(shop):
+    ours = "".join(path.read_text() for path in (REPO / "macros").rglob("*.sql"))
+    names = re.findall(r"\{% macro (\w+)\(", ours)
+    theirs = "{% macro NAME() %}{{ exceptions.raise_compiler_error('NAME was called') }}{% endmacro %}\n"
+    shop.write("macros/theirs.sql", "".join(theirs.replace("NAME", name) for name in names))
+    assert "default__json_field" in names and len(shop.deliver()) == 3
+    assert shop.deliver(A, B, (3, C[1], "gold")) == [("update", C[1])]

@@ -1,7 +1,7 @@
 {# Stores each diff, and only then the plans: a plan's row says that its changes are whole. #}
 {% macro freeze(jobs, gates, plans) %}
     {% for job in jobs %}
-        {% do job.update(failed=not dbt_retl.succeeds(adapter.dispatch('store_diff', 'dbt_retl'), job)) %}
+        {% do job.update(failed=not dbt_retl.succeeds(dbt_retl.dispatch('store_diff'), job)) %}
     {% endfor %}
     {% set counts = dbt_retl.fetch(dbt_retl.counts_sql(jobs | map(attribute='plan') | list)) if jobs else [] %}
     {% for job in jobs %}

@@ -28,7 +28,7 @@
 {% macro text_of(column) %}
     {% set members = [] if column.native else dbt_retl.members_of(column) %}
     {% if not members %}
-        {{ return(adapter.dispatch('scalar_text', 'dbt_retl')(column) | trim) }}
+        {{ return(dbt_retl.dispatch('scalar_text')(column) | trim) }}
     {% elif column.fields %}
         {% set fields = {} %}
         {% for member in members %}
@@ -63,7 +63,7 @@
     {% for member in members %}
         {% do tests.append(dbt_retl.is_not_json(member)) %}
     {% else %}
-        {{ return('' if column.kind in ('text', 'integer', 'boolean', 'binary') else adapter.dispatch('scalar_is_not_json', 'dbt_retl')(column) | trim) }}
+        {{ return('' if column.kind in ('text', 'integer', 'boolean', 'binary') else dbt_retl.dispatch('scalar_is_not_json')(column) | trim) }}
     {% endfor %}
     {% set test = tests | select | join(' or ') %}
     {% set items = 'map_entries(' ~ column.sql ~ ')' if column.key else column.sql %}

@@ -14,7 +14,7 @@
     {%- elif value is string and "'" not in value and '\\' not in value and '\n' not in value and '\r' not in value and '$' not in value -%}
         '{{ value }}'
     {%- else -%}
-        {{ adapter.dispatch('text_literal', 'dbt_retl')(value | string) }}
+        {{ dbt_retl.dispatch('text_literal')(value | string) }}
     {%- endif -%}
 {%- endmacro %}
 

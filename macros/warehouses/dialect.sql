@@ -1,8 +1,11 @@
 {# All that differs between warehouses. The defaults stand here, and the rest in one file for each warehouse. #}
 
+{# This warehouse's own macro, or the default. `adapter.dispatch` would prefer a project's macro that happens to have the name. #}
+{% macro dispatch(name) %}{{ return(dbt_retl[target.type ~ '__' ~ name] or dbt_retl['default__' ~ name]) }}{% endmacro %}
+
 {# Column types, and snippets of SQL that `snippet` fills in. An `id` is text that is only ever compared for equality.
    A warehouse that runs on many machines also has `hash`, which makes an integer of a text. #}
-{% macro dialect() %}{{ return(adapter.dispatch('dialect', 'dbt_retl')()) }}{% endmacro %}
+{% macro dialect() %}{{ return(dbt_retl.dispatch('dialect')()) }}{% endmacro %}
 {% macro default__dialect() %}
     {{ return({
         'text': 'text', 'id': 'text', 'int': 'bigint', 'bool': 'boolean', 'instant': 'timestamptz',
@@ -27,7 +30,7 @@
 {% macro snippet(name, a='', b='', c='', d='') %}{{ return(dbt_retl.dialect()[name].format(a, b, c, d)) }}{% endmacro %}
 
 {# A node's columns as {name, type, kind}, with the members of nested ones. `identifier` is the stored name, where `name` differs. #}
-{% macro columns_of(node) %}{{ return(adapter.dispatch('columns_of', 'dbt_retl')(node)) }}{% endmacro %}
+{% macro columns_of(node) %}{{ return(dbt_retl.dispatch('columns_of')(node)) }}{% endmacro %}
 {% macro default__columns_of(node) %}{{ return([]) }}{% endmacro %}
 
 {# The rows of one of the dialect's catalog queries. It gets the `name_parts` of a node, and its schema as SQL. #}
@@ -37,7 +40,7 @@
 {% endmacro %}
 
 {# Names of the tables and views in a node's schema, in lower case. dbt's own cache misses what a hook made. #}
-{% macro relations_in(node) %}{{ return(adapter.dispatch('relations_in', 'dbt_retl')(node)) }}{% endmacro %}
+{% macro relations_in(node) %}{{ return(dbt_retl.dispatch('relations_in')(node)) }}{% endmacro %}
 {% macro default__relations_in(node) %}
     {% if 'relations' in dbt_retl.dialect() %}
         {{ return(dbt_retl.catalog('relations', node) | map(attribute='name') | map('lower') | list) }}
@@ -47,18 +50,18 @@
 {% endmacro %}
 
 {# A node's database as SQL, and its schema and name as the catalog has them. #}
-{% macro name_parts(node) %}{{ return(adapter.dispatch('name_parts', 'dbt_retl')(node)) }}{% endmacro %}
+{% macro name_parts(node) %}{{ return(dbt_retl.dispatch('name_parts')(node)) }}{% endmacro %}
 {% macro default__name_parts(node) %}{{ return([dbt_retl.quoted(node['database']), node['schema'], node['alias']]) }}{% endmacro %}
 
 {# The value at a path of keys in JSON text, as text. #}
-{% macro json_field(json, path) %}{{ return(adapter.dispatch('json_field', 'dbt_retl')(json, path) | trim) }}{% endmacro %}
+{% macro json_field(json, path) %}{{ return(dbt_retl.dispatch('json_field')(json, path) | trim) }}{% endmacro %}
 {% macro default__json_field(json, path) %}{% endmacro %}
 
 {% macro default__scalar_text(column) %}{% endmacro %}
 {% macro default__scalar_is_not_json(column) %}{% endmacro %}
 
 {# Runs and commits one statement. #}
-{% macro commit_statement(sql) %}{% do adapter.dispatch('commit_statement', 'dbt_retl')(sql) %}{% endmacro %}
+{% macro commit_statement(sql) %}{% do dbt_retl.dispatch('commit_statement')(sql) %}{% endmacro %}
 {% macro default__commit_statement(sql) %}{% do adapter.execute(sql) %}{% endmacro %}
 
 {# Stores a plan's changes. Where SQL can catch an error (`catches_errors`), it stores that in their place. #}
@@ -74,7 +77,7 @@
         {% do columns.append(column ~ ' ' ~ dbt_retl.dialect()[kind] ~ (dbt_retl.dialect().get('plain', '') if kind in ('text', 'id') else '')) %}
     {% endfor %}
     {% set create = 'create table if not exists ' ~ dbt_retl.stored(name) ~ ' (' ~ columns | join(', ') ~ ')' %}
-    {{ return(adapter.dispatch('create_table', 'dbt_retl')(name, create, table.lookup, rows)) }}
+    {{ return(dbt_retl.dispatch('create_table')(name, create, table.lookup, rows)) }}
 {% endmacro %}
 {% macro default__create_table(name, create, lookup, rows) %}
     {% set table = dbt_retl.stored(name) %}

@@ -17,7 +17,7 @@
         find_marker="select 1 as found where to_regclass(quote_ident((parse_ident({0}))[2]) || '._retl_marker') is not null",
         take_turn='commit; begin isolation level read committed; select pg_advisory_xact_lock(1919251564, 0)',
         tuning="set local enable_nestloop = off; set local enable_mergejoin = off; set local jit = off;
-            select set_config('work_mem', greatest(setting::int, 65536)::text, true) from pg_settings where name = 'work_mem';")) }}
+            select set_config('work_mem', greatest(pg_size_bytes(current_setting('work_mem')) / 1024, 65536)::text, true);")) }}
 {% endmacro %}
 
 {# Postgres itself reads the relation's name, as only it knows how it folds one that is not quoted. #}

@@ -1,7 +1,4 @@
-{#
-    dbt falls back on `postgres__` before `default__`, so each of those has its twin here.
-    A bare varchar holds 256 bytes. There are no sequences, and so no marker.
-#}
+{# A bare varchar holds 256 bytes. There are no sequences, and so no marker. #}
 {% macro redshift__dialect() %}
     {{ return(dict(dbt_retl.default__dialect(),
         text='varchar(65535)', id='varchar(65535)', longest_text=65535, now='cast(sysdate as timestamptz)', trim='btrim({0}, {1})',
@@ -31,8 +28,6 @@
     {% set literal = dbt_retl.backslash_literal(text ~ ('.' if text.endswith('\\') else ''), "\\'") %}
     {{ return('substring(' ~ literal ~ ', 1, ' ~ text | length ~ ')' if text.endswith('\\') else literal) }}
 {% endmacro %}
-
-{% macro redshift__name_parts(node) %}{{ return([dbt_retl.quoted(node['database']), node['schema'], node['alias']]) }}{% endmacro %}
 
 {# information_schema leaves late-binding views out. Where names keep their case, the one as written sorts first. #}
 {% macro redshift__columns_of(node) %}
