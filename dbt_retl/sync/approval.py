@@ -48,6 +48,9 @@ class Approvals:
             )
         if name in _HELD_ROWS:
             return self._cover(_HELD_ROWS[name], exactly=False)
+        if name.startswith("shared_name "):
+            # The text of a change does not tell which of the fields with that name it blanks.
+            return self.cover_changes()
         return self._cover(*_blanking(name.removeprefix("max_blanks ")), exactly=False)
 
     def cover_changes(self, seqs: Sequence[int] | None = None) -> bool:
@@ -78,7 +81,7 @@ def _has_rows(plan: Plan) -> bool:
 def _blanking(field: str) -> tuple[str, list[str]]:
     """The condition, with its parameters, that a change blanks a field of this name at any depth.
 
-    The name can stand more than once, so its blanks are counted: each one makes the text a character shorter.
+    A JSON value can hold the name too, so its blanks are counted: each one makes the text a character shorter.
     """
     label = json.dumps(field)
     count = "length({0}) - length(replace(replace({0}, ?, ?), ?, ?))"

@@ -129,9 +129,10 @@ def test_an_approval_to_start_afresh_with_nothing_to_send_outlasts_a_build(pg_sh
 
 
 def test_an_approval_to_blank_a_field_covers_those_records_alone(pg_shop, receiver):
-    """The field's name stands twice, and in the third record one of the two is blank from the start."""
-    pg_shop.write("models/contacts.sql", "select *, case when id < 3 then 'free' end as trial from raw.contacts")
-    pg_shop.sync(max_blanks=0, fields={"catégorie": "plan", "trial": {"object": {"catégorie": "trial"}}})
+    """A JSON value holds the field's name too, and there the third record is blank from the start."""
+    trial = "json_build_object('plan', case when id < 3 then 'free' end)::text"
+    pg_shop.write("models/contacts.sql", f"select *, replace({trial}, ' ', '')::json as trial from raw.contacts")
+    pg_shop.sync(max_blanks=0, fields=["plan", "trial"])
     pg_shop.deliver()
     pg_shop.rows((1, A[1], None), (2, B[1], None), C)
     pg_shop.build()
@@ -145,4 +146,24 @@ def test_an_approval_to_blank_a_field_covers_those_records_alone(pg_shop, receiv
     pg_shop.rows((1, A[1], ""), B, C)
     pg_shop.build()
     pg_shop.run("--approve", for_two)
+    assert receiver.sent() == [("update", A[1])]
+
+
+def test_an_approval_to_blank_a_field_does_not_cover_a_value_that_moves_to_its_namesake(pg_shop, receiver):
+    trial = "case when plan is null and id = 2 then 'free' end as trial"
+    pg_shop.write("models/contacts.sql", f"select *, {trial} from raw.contacts")
+    pg_shop.sync(max_blanks=0, fields={"catégorie": "plan", "trial": {"object": {"catégorie": "trial"}}})
+    pg_shop.deliver()
+    pg_shop.rows((1, A[1], None), B, C)
+    pg_shop.build()
+    for_one = approval(pg_shop.run(code=1))
+
+    pg_shop.rows((1, A[1], None), (2, B[1], None), C)
+    pg_shop.build()
+    pg_shop.run("--approve", for_one, code=1)
+    assert receiver.sent() == []
+
+    pg_shop.rows((1, A[1], None), B, C)
+    pg_shop.build()
+    pg_shop.run("--approve", for_one)
     assert receiver.sent() == [("update", A[1])]

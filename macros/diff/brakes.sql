@@ -77,7 +77,9 @@
     {% endset %}
     {% set checks = [] %}
     {% for path, rows in zip(paths, dbt_retl.fetch(query, large=true)[0].values() | list) %}
-        {% do checks.append({'key': 'max_blanks', 'name': 'max_blanks ' ~ path[-1], 'rows': rows | int, 'verb': "blank the field '" ~ path | join('.') ~ "' in"}) %}
+        {# An approval finds a field by its name alone, so it must be told of one that stands in several objects. #}
+        {% set name = 'max_blanks ' ~ path[-1] if paths | map('last') | select('eq', path[-1]) | list | length == 1 else 'shared_name ' ~ path | join('.') %}
+        {% do checks.append({'key': 'max_blanks', 'name': name, 'rows': rows | int, 'verb': "blank the field '" ~ path | join('.') ~ "' in"}) %}
     {% endfor %}
     {{ return(checks | sort(attribute='rows', reverse=true)) }}
 {% endmacro %}
