@@ -291,21 +291,30 @@ def test_check_names_the_host_key_and_a_run_then_delivers(pg_shop, sftp):
     assert sorted(lines) == ["a@example.com,free", "b@example.com,free", "c@example.com,pro", "email,plan"]
 
 
-@pytest.mark.parametrize("password", ["Xk3abc/Zq9efg", "Xk3abc?Zq9efg", "Xk3abc#Zq9efg", "Xk3abc[Zq9efg]"])
-def test_a_password_that_breaks_the_url_is_refused_and_not_shown(password):
+@pytest.mark.parametrize("user", ["ana", "ana@example.com"])
+@pytest.mark.parametrize(
+    "password",
+    ["Xk3abc/Zq9efg", "Xk3abc?Zq9efg", "Xk3abc#Zq9efg", "Xk3abc[Zq9efg]", "/Zq9efg", ":/Zq9efg", "Xk3abc@a/Zq9efg"],
+)
+def test_a_password_that_breaks_the_url_is_refused_and_not_shown(user, password):
     with pytest.raises(ConfigError, match="under `storage_options`") as refusal:
-        validate(FileSettings, {"path": f"sftp://ana:{password}@127.0.0.1/out"}, "retl.yml")
+        validate(FileSettings, {"path": f"sftp://{user}:{password}@127.0.0.1/out"}, "retl.yml")
     assert "Xk3abc" not in str(refusal.value) and "Zq9efg" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(
     "path",
     [
-        "sftp://ana:Xk3abc@127.0.0.1/ana@example.com",
-        "sftp://127.0.0.1:22/ana@example.com",
+        "sftp://ana@127.0.0.1/ana@example.com",
+        "sftp://ana@127.0.0.1:22/ana@example.com",
         "sftp://[::1]:22/ana@example.com",
         "zip://out::s3://bucket/ana@example.com",
     ],
 )
 def test_a_folder_with_an_at_sign_is_not_taken_for_a_password(path):
     assert validate(FileSettings, {"path": path}, "retl.yml").path == path
+
+
+def test_a_port_that_may_be_the_start_of_a_password_is_refused():
+    with pytest.raises(ConfigError, match="or the port, under `storage_options`"):
+        validate(FileSettings, {"path": "sftp://ana:22/Zq9efg@127.0.0.1/out"}, "retl.yml")

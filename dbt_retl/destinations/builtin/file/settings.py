@@ -15,8 +15,8 @@ from dbt_retl.validation import listed
 
 Format = Literal["csv", "jsonl", "parquet"]
 
-# `user:password@` with a character that breaks that part of a URL. A port, or the :: of a chain, is no password.
-_BROKEN_LOGIN = re.compile(r"://[^/@:\[]*:(?!\d*/|:)[^@]*[/?#\[\]][^@]*@")
+# It may be `user:password@` with a character that breaks that part of a URL. `user@host:22/` and a chain's :: are not.
+_BROKEN_LOGIN = re.compile(r"://(?![^/]*@[^/:]*:\d+/)[^/:\[]*:(?!:\w+://).*[/?#\[\]].*@")
 
 
 def _strings(value: Any) -> Iterator[str]:
@@ -30,7 +30,10 @@ def _strings(value: Any) -> Iterator[str]:
 def _path(text: str) -> str:
     # Such a password would be read as a port or a folder, and messages show those.
     if _BROKEN_LOGIN.search(text.removeprefix("file://")):
-        raise ValueError("a password in a URL cannot hold / ? # [ or ]. Put it under `storage_options` instead.")
+        raise ValueError(
+            "a password in a URL cannot hold / ? # [ or ], and an @ in a folder's name looks like the end of one. "
+            "Put the password, or the port, under `storage_options` instead."
+        )
     return text
 
 
