@@ -5,7 +5,7 @@
     `newest` is from `newest_attempts_sql`, or none where the sync has no such attempts.
 #}
 {% macro records_sql(state, newest) %}
-    {% set columns, states = dbt_retl.tables('merged_records').merged_records.columns | join(', '), dbt_retl.version_bounds_sql(state) if state else 'bounds' %}
+    {% set columns, states = dbt_retl.tables('merged_records').merged_records.columns | join(', '), dbt_retl.version_bounds(state) %}
     {% set is_first_load = state and (state.first_load_through or 0) > (state.merged_through or 0) %}
     {% set older %}
         {% if not state or is_first_load %}
@@ -39,6 +39,9 @@
     inner join {{ states }} as y on y.state_id = r.state_id
 {% endmacro %}
 
+{# One sync's bounds stand in place. Those of all syncs are named at the top of `records_sql`. #}
+{% macro version_bounds(state) %}{{ dbt_retl.version_bounds_sql(state) if state else 'bounds' }}{% endmacro %}
+
 {% macro version_bounds_sql(state) -%}
     (select {{ 'cast(' ~ dbt_retl.quoted(state.state_id) ~ ' as ' ~ dbt_retl.dialect().text ~ ') as ' if state else '' }}state_id
     {%- for name in ('starts_after', 'merged_through', 'first_load_through', 'resend_through', 'contested_through') -%}
@@ -48,7 +51,7 @@
 
 {# Either what a first load has confirmed, or all the others. #}
 {% macro unmerged_outcomes_sql(state, of_first_load) -%}
-    select o.* from {{ dbt_retl.stored('run_outcomes') }} as o inner join {{ dbt_retl.version_bounds_sql(state) if state else 'bounds' }} as y on y.state_id = o.state_id
+    select o.* from {{ dbt_retl.stored('run_outcomes') }} as o inner join {{ dbt_retl.version_bounds(state) }} as y on y.state_id = o.state_id
     where o.version > y.merged_through and {{ '' if of_first_load else 'not ' }}(o.done and o.version <= y.first_load_through)
 {%- endmacro %}
 

@@ -99,7 +99,7 @@ current_log: ContextVar[WriteLog | None] = ContextVar("current_log", default=Non
 
 def _size(item: Any) -> int:
     if isinstance(item, Row):
-        return len(item.change.payload) + len(item.change.match_json)
+        return len(item.change.fields_utf8) + len(item.change.match_json)
     # A value to look up goes in a URL, with quotes and a comma around it.
     return len(quote(exact_json.as_text(item), safe="")) + 9
 
