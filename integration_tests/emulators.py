@@ -229,6 +229,13 @@ class BigQueryHouse(_House):
         self.project = f"shop-{uuid.uuid4().hex[:12]}"
         self.client = bigquery.Client(self.project, Credentials("fake"), client_options={"api_endpoint": self.url})
 
+    def handle(self, request):
+        # It lists the tables of a missing dataset as none, where dbt relies on BigQuery's 404.
+        is_listing = request.method == "GET" and request.path.endswith("/tables")
+        if is_listing and (dataset := self._emulator.get(request.path.removesuffix("/tables"))).is_error:
+            return Response(dataset.status_code, dataset.json())
+        return super().handle(request)
+
     def is_query(self, request):
         return request.path.endswith("/jobs") and "upload" not in request.path
 

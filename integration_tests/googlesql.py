@@ -13,7 +13,7 @@ from zetasql.api import Analyzer, CatalogBuilder, Parser, PreparedQuery
 
 _STATEMENT = re.compile(r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^;'"])+""", re.DOTALL)
 _OPENINGS = re.compile(r"\A(?:(?:begin|exception when error then)\s+)+")
-_RELATION = re.compile(r"(?:`shop-\w+`\.)?`?\b(raw|shop|shop_retl)\b`?\.`?(\w+)`?")
+_RELATION = re.compile(r"(?:`shop-\w+`\.)?`?\b(raw|shop|shop_retl|dev|dev_retl)\b`?\.`?(\w+)`?")
 _ID = re.compile(r"[0-9a-f][0-9a-f-]{11,}")
 _CATALOG = "INFORMATION_SCHEMA"
 _CREATE = re.compile(r"create\s+(?:or replace\s+)?(temp\s+)?(?:table|view)\s+(?:if not exists\s+)?(\w+)")
