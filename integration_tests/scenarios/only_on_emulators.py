@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import sys
 import threading
 from contextlib import ExitStack
 from datetime import UTC, datetime
@@ -25,6 +26,13 @@ COSTS = {
     "snowflake": {"plan": (10, 4), "run": (6, 4), "idle run": (2, 0), "run with upkeep": (10, 4)},
     "bigquery": {"plan": (8, 1), "run": (5, 4), "idle run": (2, 0), "run with upkeep": (10, 4)},
 }
+# A run reads the statuses again once they are ten seconds old, so its count would depend on the emulator's speed.
+RUN_WITHOUT_REREADS = """
+from dbt_retl.store import store
+from dbt_retl_runner.cli import cli
+store._STATUS_SECONDS = float("inf")
+cli(["run"])
+"""
 
 
 def only_on(name):
@@ -47,17 +55,20 @@ def test_statements_grow_with_syncs_and_not_with_rows(shop, receiver, syncs, row
         assert len(sent) <= once + each * syncs, "\n".join([name, *(sql[:120] for sql in sent)])
         return "\n".join(sent)
 
+    def run():
+        shop.start(sys.executable, "-c", RUN_WITHOUT_REREADS).wait(0)
+
     shop.sync(blocks=[BLOCK | {"name": f"sync_{n}", "object": f"object_{n}"} for n in range(syncs)])
     shop.rows(*people(rows, "first_payload"))
     shop.dbt("build")
-    assert_within("run", shop.run)
+    assert_within("run", run)
     assert len(receiver.take()) == syncs * rows
     copies = {table: str(stored).count("first_payload") for table, stored in shop.stored().items()}
     assert {table: count for table, count in copies.items() if count} == {"plan_changes": syncs * rows}
 
     assert_within("plan", shop.dbt, "run-operation", "retl_plan")
     receiver.requests.clear()
-    assert_within("idle run", shop.run)
+    assert_within("idle run", run)
     assert receiver.requests == []
 
     shop.age(24 * 400)
@@ -65,7 +76,7 @@ def test_statements_grow_with_syncs_and_not_with_rows(shop, receiver, syncs, row
     for plan in ("second", "third"):
         shop.rows(*people(rows, plan))
         shop.dbt("build")
-        upkeep += assert_within("run with upkeep", shop.run)
+        upkeep += assert_within("run with upkeep", run)
         assert len(receiver.take()) == syncs * rows
     assert re.search(r"insert into \S+_retl_merged_records", upkeep)
     assert re.search(r"delete from \S+_retl_plan_events", upkeep)
