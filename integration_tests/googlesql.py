@@ -13,7 +13,7 @@ from zetasql.api import Analyzer, CatalogBuilder, Parser, PreparedQuery
 
 _STATEMENT = re.compile(r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^;'"])+""", re.DOTALL)
 _OPENINGS = re.compile(r"\A(?:(?:begin|exception when error then)\s+)+")
-_RELATION = re.compile(r"(?:`shop-\w+`\.)?`?\b(raw|shop|shop_retl|dev|dev_retl)\b`?\.`?(\w+)`?")
+_RELATION = re.compile(r"(?:`shop-\w+`\.)?`?\b(raw|shop|shop_retl|shop_moved|dev|dev_retl)\b`?\.`?(\w+)`?")
 _ID = re.compile(r"[0-9a-f][0-9a-f-]{11,}")
 _CATALOG = "INFORMATION_SCHEMA"
 _CREATE = re.compile(r"create\s+(?:or replace\s+)?(temp\s+)?(?:table|view)\s+(?:if not exists\s+)?(\w+)")
@@ -72,12 +72,14 @@ def _type(name):
 
 
 def check(jobs):
-    checker = Checker()
+    checker, refusals = Checker(), []
     for sql, job in {job["query"]: job for job in jobs}.items():
         try:
             checker.check(job)
         except Exception as error:
-            raise SystemExit(f"{sql}\n\n{error}") from None
+            refusals.append(f"{sql}\n\n{error}")
+    if refusals:
+        raise SystemExit("\n\n".join(refusals))
 
 
 def evaluate(queries):

@@ -129,11 +129,13 @@ class Undo:
         null = f"cast(null as {self._store.warehouse.text_type})"
         match = "case when step = 'restore' then coalesce(old_match, previous_match, match_value) else match_value end"
         key = "case when step = 'restore' then coalesce(old_key, record_key) else record_key end"
+        turn = "case step when 'delete' then 1 when 'restore' then 2 else 3 end"
         numbered, params = _placed(
             self._store,
             f"select * from ({self._sql}) as steps where step in ('restore', 'recreate', 'delete')",
             self._params,
-            bucket="case step when 'delete' then 1 when 'restore' then 2 else 3 end * 1000000 + floor(seq / 100000)",
+            # On BigQuery a division gives a float, which no window may be partitioned by.
+            bucket=f"{turn} * 1000000000000 + seq - mod(seq, 100000)",
             order="seq",
         )
         # The second part is the value that an undone rename leaves.
