@@ -111,10 +111,7 @@ def _plans(store: Store, status: SyncStatus) -> dict[PlanKey, datetime]:
     plans = {PlanKey(newest.state_id, newest.plan_id): newest.planned_at} if newest and newest.changes else {}
     if not status.state:
         return plans
-    # A sync that adopts a state keeps the history of its own, unless that has gone to another sync.
-    taken = [each.state.state_id for each in store.statuses().values() if each.state]
-    ours = f"(state_id = ? or (sync_name = ? and state_id not in ({marks(taken)})))"
-    owner = [status.state.state_id, status.sync_name, *taken]
+    ours, owner = store.events_of([status.sync_name])
     rows = store.warehouse.query(
         f"select state_id, plan_id, planned_at from {store.table('plan_events')} where changes > 0 and plan_id in "
         f"(select plan_id from {store.table('run_events')} where {ours} and (claimed or triggered_by = ?))",

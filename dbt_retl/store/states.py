@@ -1,49 +1,60 @@
 """Statements on a sync's state as a whole, for resets. Each step is safe to repeat after a crash."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from dbt_retl.errors import WarehouseError
 from dbt_retl.store.rows import SyncState
-from dbt_retl.store.store import Store
+from dbt_retl.store.store import Store, marks
 from dbt_retl.store.upkeep import RECORD_COLUMNS
 
 # Triggers and alerts name their notes `<sync>/...`.
 _NAMED_FOR = "(topic in ('triggers', 'alerts') and substring(name, 1, ?) = ?)"
 
 
-def _rows_of(store: Store, name: str, state_id: str) -> Iterator[tuple[str, str, tuple[object, ...]]]:
+def _state_ids(store: Store, name: str) -> list[str]:
+    """The sync's state, and any that it had before it adopted that one."""
+    ours, params = store.events_of([name])
+    sql = f"select distinct state_id from {store.table('run_events')} where {ours} and state_id is not null"
+    return [state_id for (state_id,) in store.warehouse.fetch(sql, params)[1]]
+
+
+def _rows_of(store: Store, name: str, state_ids: Sequence[str]) -> Iterator[tuple[str, str, list[Any]]]:
     """Each table, and the condition on it. The events of runs come last, as they say that the state is there."""
-    ours = ("state_id = ? or sync_name = ?", (state_id, name))
-    yield "plan_changes", f"plan_id in (select plan_id from {store.table('plan_events')} where {ours[0]})", ours[1]
-    yield "plan_events", *ours
-    yield "run_outcomes", "state_id = ?", (state_id,)
-    yield "merged_records", "state_id = ?", (state_id,)
-    yield "observed", "state_id = ?", (state_id,)
-    yield "notes", f"topic = ? or {_NAMED_FOR}", (f"memo:{state_id}", len(name) + 1, f"{name}/")
-    yield "run_events", *ours
+    ids = [*state_ids] or [""]
+    of_states, (named, params) = f"state_id in ({marks(ids)})", store.events_of([name])
+    ours, params = f"{of_states} or {named}", [*ids, *params]
+    yield "plan_changes", f"plan_id in (select plan_id from {store.table('plan_events')} where {ours})", params
+    yield "plan_events", ours, params
+    for table in ("run_outcomes", "merged_records", "observed"):
+        yield table, of_states, ids
+    memos = [f"memo:{state_id}" for state_id in ids]
+    yield "notes", f"topic in ({marks(memos)}) or {_NAMED_FOR}", [*memos, len(name) + 1, f"{name}/"]
+    yield "run_events", ours, params
 
 
-def remove(store: Store, name: str, state_id: str) -> None:
-    for table, where, params in _rows_of(store, name, state_id):
+def remove(store: Store, name: str, more_state_ids: Sequence[str] = ()) -> None:
+    for table, where, params in _rows_of(store, name, [*_state_ids(store, name), *more_state_ids]):
         store.warehouse.execute(f"delete from {store.table(table)} where {where}", params)
 
 
-def copy(source: Store, store: Store, name: str, state_id: str) -> None:
-    remove(store, name, state_id)
-    for table, where, params in _rows_of(source, name, state_id):
+def copy(source: Store, store: Store, name: str) -> None:
+    state_ids = _state_ids(source, name)
+    remove(store, name, state_ids)
+    for table, where, params in _rows_of(source, name, state_ids):
         sql = f"insert into {store.table(table)} select * from {source.table(table)} where {where}"
         store.warehouse.execute(sql, params)
 
 
-def drop_old_records(store: Store, state: SyncState) -> None:
+def drop_records(store: Store, state_id: str, *, through: int) -> None:
     sql = f"delete from {store.table('merged_records')} where state_id = ? and version <= ?"
-    store.warehouse.execute(sql, (state.state_id, state.starts_after))
+    store.warehouse.execute(sql, (state_id, through))
 
 
 def overlay_records(store: Store, source: SyncState, state: SyncState) -> None:
-    """Puts one state's records over another's. Both must be merged."""
+    """Puts one state's records over another's, which must be merged, and hands over what it read."""
     table, records = store.table("merged_records"), f"{store.table('records')} where state_id = ?"
     store.warehouse.execute(
         f"delete from {table} where state_id = ? and record_key in (select record_key from {records})",
@@ -55,6 +66,8 @@ def overlay_records(store: Store, source: SyncState, state: SyncState) -> None:
         f"select ?, {state.merged_through}, {state.merged_through}, {rest} from {records}",
         (state.state_id, source.state_id),
     )
+    sql = f"update {store.table('observed')} set state_id = ? where state_id = ?"
+    store.warehouse.execute(sql, (state.state_id, source.state_id))
 
 
 def rename_notes(store: Store, old: str, new: str) -> None:

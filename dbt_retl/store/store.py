@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field, fields, replace
@@ -117,6 +117,17 @@ class Store:
 
     def newest_plans(self) -> dict[str, Plan]:
         return {name: status.plan for name, status in self.statuses().items() if status.plan}
+
+    def events_of(self, names: Collection[str]) -> tuple[str, list[str]]:
+        """The condition on the events of these syncs' plans and runs, and its parameters.
+
+        A sync that adopts a state keeps the history of its own. One that is renamed takes its history along.
+        """
+        states = {name: status.state.state_id for name, status in self.statuses().items() if status.state}
+        own = [id for name, id in states.items() if name in names] or [""]
+        others = [id for name, id in states.items() if name not in names] or [""]
+        by_name = f"sync_name in ({marks([*names])}) and (state_id is null or state_id not in ({marks(others)}))"
+        return f"(state_id in ({marks(own)}) or ({by_name}))", [*own, *names, *others]
 
     def _read_statuses(self) -> dict[str, SyncStatus]:
         try:

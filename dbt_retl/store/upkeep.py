@@ -62,7 +62,8 @@ def trim(store: Store, statuses: Sequence[SyncStatus], cutoff: datetime, rewriti
     outcomes that have been merged since it began. `rewriting` are the syncs that are full refreshes.
     """
     states = {status.sync_name: status.state for status in statuses if status.state}
-    ids, names = [state.state_id for state in states.values()] or [""], [status.sync_name for status in statuses]
+    ids = [state.state_id for state in states.values()] or [""]
+    ours, owners = store.events_of([status.sync_name for status in statuses])
     live = [status.plan.plan_id for status in statuses if status.plan] + [s.sent_plan_id or "" for s in states.values()]
     execute, table = store.warehouse.execute, store.table
     if states:
@@ -70,17 +71,22 @@ def trim(store: Store, statuses: Sequence[SyncStatus], cutoff: datetime, rewriti
         needed = f"plan_id in ({marks(live)}) and (done or in_doubt or status = 'rejected')"
         rewritten = [state.state_id for name, state in states.items() if name in rewriting] or [""]
         merged = " or ".join(["(state_id = ? and version <= ? and run_id <> ?)"] * len(states))
+        before_adoption = (
+            f"select state_id || ' ' || run_id from {table('run_events')} "
+            f"where {ours} and state_id not in ({marks(ids)}) and started_at < ?"
+        )
         execute(
-            f"delete from {table('run_outcomes')} where recorded_at < ? and ({merged}) "
-            f"and not ({needed} and not (op <> 'drop' and state_id in ({marks(rewritten)})))",
+            f"delete from {table('run_outcomes')} where (recorded_at < ? and ({merged}) "
+            f"and not ({needed} and not (op <> 'drop' and state_id in ({marks(rewritten)})))) "
+            f"or state_id || ' ' || run_id in ({before_adoption})",
             [
                 cutoff,
                 *(v for s in states.values() for v in (s.state_id, s.merged_through, s.sent_run_id or "")),
                 *live,
                 *rewritten,
+                *(*owners, *ids, cutoff),
             ],
         )
-    ours = f"(state_id in ({marks(ids)}) or sync_name in ({marks(names)}))"
     text = store.warehouse.text_type
     current = [
         f"{state.state_id} {part}" for state in states.values() for part in (state.event_number, state.sent_run_id)
@@ -91,18 +97,18 @@ def trim(store: Store, statuses: Sequence[SyncStatus], cutoff: datetime, rewriti
         f"and coalesce(state_id || ' ' || run_id, '') not in ({marks(current) or chr(39) * 2}) "
         f"and coalesce(state_id || ' ' || run_id, '') not in (select distinct state_id || ' ' || run_id "
         f"from {table('run_outcomes')} where state_id in ({marks(ids)}))",
-        [*ids, *names, cutoff, *current, *current, *ids],
+        [*owners, cutoff, *current, *current, *ids],
     )
     kept = [*live, *(state.cursor_plan_id or "" for state in states.values())] or [""]
     old = f"{ours} and planned_at < ? and plan_id not in ({marks(kept)})"
     # Databricks takes no subquery inside another in a delete.
     unsent = f"plan_id not in (select plan_id from {table('run_events')} where plan_id is not null)"
-    params = [*ids, *names, cutoff, *kept]
+    params = [*owners, cutoff, *kept]
     execute(
         f"delete from {table('plan_changes')} "
         f"where state_id in (select state_id from {table('plan_events')} where {ours}) "
         f"and plan_id in (select plan_id from {table('plan_events')} where {old}) and {unsent}",
-        [*ids, *names, *params],
+        [*owners, *params],
     )
     execute(f"delete from {table('plan_events')} where {old} and {unsent}", params)
     store.append(*(_upkeep(name, state, trimmed_at=datetime.now(UTC)) for name, state in states.items()))
@@ -130,13 +136,14 @@ def drop_old_values(store: Store, states: Collection[SyncState], cutoff: datetim
 
 def drop_plans(store: Store, status: SyncStatus) -> None:
     """Empties every plan of a sync that is gone. Its state must be merged, and stays for a sync that adopts it."""
-    plans = f"plan_id in (select plan_id from {store.table('plan_events')} where sync_name = ?)"
+    ours, params = store.events_of([status.sync_name])
+    plans = f"plan_id in (select plan_id from {store.table('plan_events')} where {ours})"
     if status.state:
         # A cursor leans on its plan for the rows that were left over.
         store.append(_upkeep(status.sync_name, status.state, cursor_value=None, sent_plan_id=None))
         store.warehouse.execute(f"delete from {store.table('observed')} where state_id = ?", (status.state.state_id,))
     for table in ("run_outcomes", "plan_changes", "plan_events"):
-        store.warehouse.execute(f"delete from {store.table(table)} where {plans}", (status.sync_name,))
+        store.warehouse.execute(f"delete from {store.table(table)} where {plans}", params)
 
 
 def compact(store: Store) -> None:

@@ -66,7 +66,7 @@ def accept(project: ProjectFiles, store: Store, sync: Sync, keep_state: bool = F
             fresh = state.accepting(plan, afresh=True, moved=moved)
             memo_of(store, state.state_id).clear()
             store.append(reset_event(sync.name, "accept", fresh))
-            states.drop_old_records(store, fresh)
+            states.drop_records(store, fresh.state_id, through=fresh.starts_after)
             return "it starts afresh. Every row will be sent, and records sent before are left as they are."
         kept = state.accepting(plan, afresh=False, moved=moved)
         store.append(reset_event(sync.name, "accept", replace(kept, account=now.accounts[0])))
@@ -95,6 +95,8 @@ def adopt(project: ProjectFiles, store: Store, sync: Sync, old_name: str) -> str
             retired.append(Event("reset", None, state=replace(new, event_number=new.event_number + 1)))
         states.rename_notes(store, old_name, sync.name)
         store.append(*retired, reset_event(sync.name, "renamed-from", replace(old, cursor_value=None)))
+        if new:
+            states.drop_records(store, new.state_id, through=new.event_number)
     return f"it has adopted the state and history of {old_name}."
 
 
@@ -108,19 +110,22 @@ def move(project: ProjectFiles, store: Store, sync: Sync, schema: str) -> str:
         plan, old = guards.own_plan(project, sync, status.plan), old_status.state
         if old is None or old.target != plan.target:
             raise RetlError(f"the schema {schema} has no state of this sync for the target '{plan.target}'.")
-        if status.state and status.state.has_started and status.state.state_id != old.state_id:
+        new = status.state
+        if new and new.has_started and new.state_id != old.state_id:
             raise RetlError("it has already run from this schema, so the two histories cannot be joined.")
-        states.copy(source, store, sync.name, old.state_id)
-        store.append(reset_event(sync.name, "moved-from", old))
-        states.remove(source, sync.name, old.state_id)
+        # A move that was cut short after the copy has left only a part of the rows there.
+        if not (new and new.state_id == old.state_id and new.event_number > old.event_number):
+            states.copy(source, store, sync.name)
+            store.append(reset_event(sync.name, "moved-from", old))
+        states.remove(source, sync.name)
     return f"its state and history have moved here from {schema}."
 
 
 def forget_sync(project: ProjectFiles, store: Store, name: str) -> str:
     """Removes all that is stored of a sync that the project no longer has."""
     _check_unclaimed(project, store, name)
-    with locked(store, name) as status:
-        states.remove(store, name, status.state.state_id if status.state else "")
+    with locked(store, name):
+        states.remove(store, name)
     return f"The state and history of {name} are removed. Its destination is untouched."
 
 

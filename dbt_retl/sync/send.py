@@ -16,7 +16,7 @@ from dbt_retl.store.observed import ObservedWriter
 from dbt_retl.store.pending import pending_changes
 from dbt_retl.store.rows import PARK_AFTER, Plan, SyncState
 from dbt_retl.store.sharing import Sibling
-from dbt_retl.store.states import drop_old_records
+from dbt_retl.store.states import drop_records
 from dbt_retl.store.store import Event, Store
 from dbt_retl.sync.binding import Connection, shape_of
 from dbt_retl.sync.comparing import Comparer
@@ -115,7 +115,7 @@ def send_plan(admitted: AdmittedPlan, state: SyncState | None, sending: Callable
         return
     if stored.starts_after != before.starts_after:
         admitted.connection.session.memo.clear()
-        drop_old_records(store, before)
+        drop_records(store, before.state_id, through=before.starts_after)
 
     staged = admitted.connection.destination.staged() and not admitted.options.baseline
     writer = OutcomeWriter(store, admitted.lock, plan, state, history, result, staged)
