@@ -3,9 +3,17 @@
 import signal
 import threading
 
+from dbt_retl.project.files import ProjectFiles
+from dbt_retl.store.notes import Notes
+from dbt_retl.store.store import open_store
+from integration_tests.destinations.ad_rigs import sha
 from integration_tests.emulators import WAREHOUSE
+from integration_tests.fakes.google_ads import FakeGoogleAds
+from integration_tests.fakes.meta_ads import FakeMetaAds
+from integration_tests.fakes.receiver import READS
 from integration_tests.processes import PATIENCE
-from integration_tests.shop import A, B, C, people
+from integration_tests.scenarios.test_ad_audiences import Ads, person
+from integration_tests.shop import BLOCK, A, B, C, people
 
 AUDIT_TESTS = "retl_sync_is_fresh", "retl_no_failed_rows"
 
@@ -73,3 +81,70 @@ def test_a_crash_leaves_in_doubt_little_more_than_was_sent(shop, receiver):
     deleted = [change for change in receiver.applied if change["op"] == "delete"]
     assert receiver.records() == []
     assert 1 <= len(deleted) <= 4, "one was in flight, and one waited behind it"
+
+
+def test_looking_at_the_destination_repairing_it_and_sharing_it(shop, receiver):
+    block = BLOCK | {"match": {"column": "email", "normalize": "email"}, "options": READS}
+    shop.sync(blocks=[block, block | {"name": "twin"}])
+    shop.rows(A, B, (3, "no address", "free"))
+    receiver.tables["contacts"] = [{"email": A[1], "plan": A[2]}]
+    shop.build()
+    shop.retl("plan", "-s", "contacts", "--live")
+    checked = shop.retl("check", "contacts", code=1)
+    assert "the sync twin also writes plan in 2" in checked
+    assert "has no value under `normalize: email`" in checked
+    shop.retl("test", "contacts", "--key", "2")
+    assert receiver.sent() == [("insert", B[1])]
+    shop.run("-s", "contacts", code=1)
+    assert "invalid" in shop.retl("status", "contacts", "--key", "3")
+
+    receiver.tables["contacts"][0]["plan"] = "by hand"
+    assert "1 edited" in shop.retl("drift", "contacts", "--sample", "2", code=1)
+    shop.retl("drift", "contacts", "--repair")
+    assert receiver.values() == {A[1]: A[2], B[1]: B[2]}
+
+
+def test_a_state_is_baselined_adopted_moved_and_started_afresh(shop, receiver):
+    shop.sync(mode="mirror")
+    shop.build()
+    shop.retl("reset", "contacts", "--baseline")
+
+    shop.sync(mode="mirror", name="people")
+    shop.rows((1, A[1], "pro"), B)
+    shop.build()
+    shop.run("--approve", shop.newest_plan("plan_id", "people")[0])
+    shop.retl("reset", "people", "--renamed-from", "contacts")
+    assert B[1] in shop.retl("status", "people", "--key", B[1])
+    receiver.take()
+
+    shop.configure(models={"shop": {"+materialized": "table"}, "dbt_retl": {"+schema": "moved"}})
+    shop.dbt("build")
+    shop.retl("reset", "people", "--moved-from", "shop_retl")
+    assert shop.deliver() == [("delete", C[1])]
+
+    shop.sync(mode="mirror", name="people", object="elsewhere")
+    shop.build()
+    shop.retl("reset", "people", "--accept")
+    assert shop.sql("select count(*) from shop_moved._retl_merged_records") == [(0,)]
+
+
+def test_a_person_leaves_an_audience_and_one_who_shares_a_phone_stays(shop):
+    with FakeMetaAds() as meta, FakeGoogleAds() as google:
+        ads = Ads(shop, meta, google)
+        google.membership_days = 30
+        ads.build({1: person("leaves", 1), 2: person("stays", 1)})
+        ads.finish()
+        ads.build({2: person("stays", 1)})
+        ads.finish()
+        ads.assert_members("stays 1")
+        assert sha("14155550101") not in ads.removals()
+
+
+def test_notes_are_replaced_and_removed(shop):
+    shop.build()
+    with open_store(ProjectFiles(shop.folder)) as store:
+        notes = Notes(store, "alerts")
+        notes.update(kept="old", gone="soon")
+        notes["kept"] = "it's new"
+        del notes["gone"]
+    assert shop.audit("name, value", "_retl_notes") == [("kept", "it's new")]
