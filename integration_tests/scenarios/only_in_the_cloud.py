@@ -148,3 +148,19 @@ def test_notes_are_replaced_and_removed(shop):
         notes["kept"] = "it's new"
         del notes["gone"]
     assert shop.audit("name, value", "_retl_notes") == [("kept", "it's new")]
+
+
+def test_a_record_that_another_sync_holds_is_spared_by_a_mirror_and_not_by_an_erasure(shop, receiver):
+    erasures = {key: value for key, value in BLOCK.items() if key != "fields"} | {"mode": "archive"}
+    shop.sync(
+        blocks=[
+            BLOCK | {"name": "free", "mode": "mirror", "where": "plan = 'free'", "max_deletes": "100%"},
+            BLOCK | {"name": "everyone", "mode": "mirror"},
+            erasures | {"name": "erasures", "where": "plan = 'erase'"},
+        ]
+    )
+    shop.deliver()
+    shop.rows((1, A[1], "pro"), (2, B[1], "erase"), C)
+    shop.build()
+    shop.run("--exclude", "everyone")
+    assert receiver.sent() == [("delete", B[1])]

@@ -150,3 +150,16 @@ def test_two_mirrors_of_one_object_leave_each_others_records(pg_shop, crm):
 
     shop.deliver(*moved[:2])
     assert crm.values() == plans(moved[:2])
+
+
+def test_an_erasure_finds_the_record_by_the_id_that_another_sync_has(pg_shop, crm):
+    shop, rows = pg_shop, people(2)
+    shop.write("models/erasures.sql", "select * from raw.contacts where plan = 'erase'")
+    shop.sync(blocks=crm.block())
+    shop.sync("erasures", blocks={key: value for key, value in crm.block(mode="archive").items() if key != "fields"})
+    shop.deliver(*rows)
+    crm.edit(rows[0][1], email="edited@example.com")
+    shop.rows((*rows[0][:2], "erase"), rows[1])
+    shop.build()
+    shop.run("-s", "erasures")
+    assert crm.values() == plans(rows[1:])

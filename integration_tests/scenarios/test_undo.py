@@ -271,3 +271,27 @@ def test_no_approval_is_offered_before_a_new_fields_overwrites_are_shown(pg_shop
     assert "--approve" not in shop.retl("plan", code=1)
     live = shop.retl("plan", "--live", code=1)
     assert "max_updates" in live and "the first write of number" in live and "--approve" in live
+
+
+def test_undo_leaves_records_that_were_edited_deleted_or_doubled_since(pg_shop, receiver):
+    shop, rows = pg_shop, people(5, "ours")
+    deleted, doubled, untouched, edited, _created = (email for _, email, _ in rows)
+    records = receiver.tables["contacts"]
+    records += [{"email": email, "plan": "theirs"} for email in (deleted, doubled, untouched)]
+    shop.sync(options=READS)
+    shop.rows(*rows)
+    run = run_id(shop)
+
+    records[:] = [record for record in records if record["email"] != deleted] + [{"email": doubled, "plan": "copy"}]
+    next(record for record in records if record["email"] == edited)["plan"] = "by hand"
+    shop.retl("drift", code=1)
+    assert ("2", '"2 records have it"') in shop.audit("primary_key, found", "retl_drift")
+
+    said = shop.retl("undo", run, "--yes", "--delete-created", code=1)
+    assert "2 records match" in said and "2 records were left" in said
+    assert sorted((record["email"], record["plan"]) for record in records) == [
+        (doubled, "copy"),
+        (doubled, "ours"),
+        (untouched, "theirs"),
+        (edited, "by hand"),
+    ]
