@@ -13,6 +13,7 @@ from integration_tests.fakes.meta_ads import FakeMetaAds
 from integration_tests.fakes.receiver import READS
 from integration_tests.processes import PATIENCE
 from integration_tests.scenarios.test_ad_audiences import Ads, person
+from integration_tests.scenarios.test_names import move_the_schema
 from integration_tests.shop import BLOCK, A, B, C, people
 
 AUDIT_TESTS = "retl_sync_is_fresh", "retl_no_failed_rows"
@@ -117,8 +118,7 @@ def test_a_state_is_baselined_adopted_moved_and_started_afresh(shop, receiver):
     assert B[1] in shop.retl("status", "people", "--key", B[1])
     receiver.take()
 
-    shop.configure(models={"shop": {"+materialized": "table"}, "dbt_retl": {"+schema": "moved"}})
-    shop.dbt("build")
+    move_the_schema(shop)
     shop.retl("reset", "people", "--moved-from", "shop_retl")
     assert shop.deliver() == [("delete", C[1])]
 

@@ -14,8 +14,7 @@ from dbt_retl.project.files import ProjectFiles
 from dbt_retl.store.store import open_store
 from dbt_retl.warehouses import connect
 from integration_tests.databricks_server import CLUSTER, WAREHOUSE
-from integration_tests.fakes.receiver import READS
-from integration_tests.shop import BLOCK, A, B, C
+from integration_tests.shop import A, B, C
 from integration_tests.typed_models import WIDE
 
 ODD = "it's \\' \\% ${java.version} ${x} \"?\" -- /* é😀\n;"
@@ -177,23 +176,9 @@ def test_dropped_tables_are_noticed_and_the_audit_stays_views(shop, receiver):
     assert shop.audit("status", "retl_runs") == [("held",)]
 
 
-def test_the_deletes_of_a_repair_an_adoption_and_upkeep_are_within_deltas_limits(shop, receiver):
-    shop.sync(mode="mirror", options=READS)
-    shop.deliver()
-    receiver.tables["contacts"][2]["plan"] = "by hand"
-    shop.retl("drift", "--repair")
-    assert receiver.values()[C[1]] == "pro"
-
-    shop.sync(blocks=[BLOCK | {"name": "people", "mode": "mirror", "options": READS}])
-    shop.rows((1, A[1], "pro"), B)
-    shop.dbt("build")
-    shop.run("--approve", shop.newest_plan("plan_id", "people")[0])
-    shop.retl("reset", "-s", "people", "--renamed-from", "contacts")
-    receiver.take()
-    assert shop.deliver() == [("delete", C[1])]
-    shop.retl("prune", "--days", "0")
-    assert shop.audit("primary_key", "retl_records") == [("1",), ("2",)]
-
+def test_the_stand_in_refuses_the_deletes_that_delta_does(shop):
+    """So the other scenarios show that the runner's deletes are within those limits."""
+    shop.build()
     with open_store(ProjectFiles(shop.folder)) as store:
         inner = "select id from raw.contacts"
         for where in (f"id in ({inner} where id in ({inner}))", f"id = 3 or id not in ({inner})"):
