@@ -131,6 +131,7 @@ class SyncState:
     unmerged_rows: int = 0
     merged_at: datetime | None = None
     trimmed_at: datetime | None = None
+    """An adoption clears it, so that the next run trims."""
     resend_through: int = 0
     """Records up to this version are in doubt."""
     contested_through: int = 0

@@ -36,12 +36,13 @@ def _rows_of(store: Store, name: str, state_ids: Sequence[str]) -> Iterator[tupl
 
 
 def remove(store: Store, name: str, more_state_ids: Sequence[str] = ()) -> None:
-    for table, where, params in _rows_of(store, name, [*_state_ids(store, name), *more_state_ids]):
+    for table, where, params in _rows_of(store, name, sorted({*_state_ids(store, name), *more_state_ids})):
         store.warehouse.execute(f"delete from {store.table(table)} where {where}", params)
 
 
 def copy(source: Store, store: Store, name: str) -> None:
     state_ids = _state_ids(source, name)
+    # A copy that was cut short has left rows that no event here leads to.
     remove(store, name, state_ids)
     for table, where, params in _rows_of(source, name, state_ids):
         sql = f"insert into {store.table(table)} select * from {source.table(table)} where {where}"

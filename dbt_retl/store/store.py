@@ -21,6 +21,8 @@ COVERS = "o.plan_id = c.plan_id and o.block = c.seq - mod(c.seq, 100) and c.seq 
 """Joins outcomes `o` to their changes `c`."""
 _EVENT_COLUMNS = list(dict.fromkeys(["event", "recorded_at", *(f.name for f in (*fields(Run), *fields(SyncState)))]))
 _STATUS_SECONDS = 10
+Condition = tuple[str, list[str]]
+"""SQL for a `where`, and its parameters."""
 
 
 def marks(values: Sequence[Any]) -> str:
@@ -118,8 +120,8 @@ class Store:
     def newest_plans(self) -> dict[str, Plan]:
         return {name: status.plan for name, status in self.statuses().items() if status.plan}
 
-    def events_of(self, names: Collection[str]) -> tuple[str, list[str]]:
-        """The condition on the events of these syncs' plans and runs, and its parameters.
+    def events_of(self, names: Collection[str]) -> Condition:
+        """The condition on the events of these syncs' plans and runs.
 
         A sync that adopts a state keeps the history of its own. One that is renamed takes its history along.
         """

@@ -9,7 +9,7 @@ from typing import Any
 from dbt_retl.errors import WarehouseError
 from dbt_retl.store.notes import Notes
 from dbt_retl.store.rows import SyncState, SyncStatus
-from dbt_retl.store.store import Event, Store, marks
+from dbt_retl.store.store import Condition, Event, Store, marks
 
 RECORD_COLUMNS = (
     "state_id, version, written_version, attempts, updated_at, tried_at, present, in_doubt, key_contested, status, "
@@ -62,56 +62,82 @@ def trim(store: Store, statuses: Sequence[SyncStatus], cutoff: datetime, rewriti
     outcomes that have been merged since it began. `rewriting` are the syncs that are full refreshes.
     """
     states = {status.sync_name: status.state for status in statuses if status.state}
-    ids = [state.state_id for state in states.values()] or [""]
-    ours, owners = store.events_of([status.sync_name for status in statuses])
     live = [status.plan.plan_id for status in statuses if status.plan] + [s.sent_plan_id or "" for s in states.values()]
-    execute, table = store.warehouse.execute, store.table
+    events = store.events_of([status.sync_name for status in statuses])
+    if any(state.trimmed_at is None for state in states.values()):
+        # An adoption asks for this trim, as it may be cut short before its own delete.
+        drop_replaced_records(store)
     if states:
-        # What is pending in a live plan follows from the runs that confirmed a row, rejected one or left one in doubt.
-        needed = f"plan_id in ({marks(live)}) and (done or in_doubt or status = 'rejected')"
-        rewritten = [state.state_id for name, state in states.items() if name in rewriting] or [""]
-        merged = " or ".join(["(state_id = ? and version <= ? and run_id <> ?)"] * len(states))
-        before_adoption = (
-            f"select state_id || ' ' || run_id from {table('run_events')} "
-            f"where {ours} and state_id not in ({marks(ids)}) and started_at < ?"
-        )
-        execute(
-            f"delete from {table('run_outcomes')} where (recorded_at < ? and ({merged}) "
-            f"and not ({needed} and not (op <> 'drop' and state_id in ({marks(rewritten)})))) "
-            f"or state_id || ' ' || run_id in ({before_adoption})",
-            [
-                cutoff,
-                *(v for s in states.values() for v in (s.state_id, s.merged_through, s.sent_run_id or "")),
-                *live,
-                *rewritten,
-                *(*owners, *ids, cutoff),
-            ],
-        )
-    text = store.warehouse.text_type
-    current = [
-        f"{state.state_id} {part}" for state in states.values() for part in (state.event_number, state.sent_run_id)
-    ]
-    execute(
-        f"delete from {table('run_events')} where {ours} and coalesce(started_at, recorded_at) < ? "
-        f"and coalesce(state_id || ' ' || cast(event_number as {text}), '') not in ({marks(current) or chr(39) * 2}) "
-        f"and coalesce(state_id || ' ' || run_id, '') not in ({marks(current) or chr(39) * 2}) "
-        f"and coalesce(state_id || ' ' || run_id, '') not in (select distinct state_id || ' ' || run_id "
-        f"from {table('run_outcomes')} where state_id in ({marks(ids)}))",
+        rewritten = [state.state_id for name, state in states.items() if name in rewriting]
+        _trim_outcomes(store, events, states.values(), cutoff, live, rewritten)
+    _trim_runs(store, events, states.values(), cutoff)
+    _trim_plans(store, events, cutoff, kept=[*live, *(state.cursor_plan_id or "" for state in states.values())])
+    store.append(*(_upkeep(name, state, trimmed_at=datetime.now(UTC)) for name, state in states.items()))
+
+
+def drop_replaced_records(store: Store) -> None:
+    """A state that an adoption has replaced ends with an event that has no name. Nothing reads its records."""
+    replaced = f"select state_id from {store.table('run_events')} where sync_name is null"
+    store.warehouse.execute(f"delete from {store.table('merged_records')} where state_id in ({replaced})")
+
+
+def _trim_outcomes(
+    store: Store,
+    events: Condition,
+    states: Collection[SyncState],
+    cutoff: datetime,
+    live: Sequence[str],
+    rewritten: Sequence[str],
+) -> None:
+    (ours, owners), ids, rewritten = events, [state.state_id for state in states], rewritten or [""]
+    # What is pending in a live plan follows from the runs that confirmed a row, rejected one or left one in doubt.
+    needed = f"plan_id in ({marks(live)}) and (done or in_doubt or status = 'rejected')"
+    merged = " or ".join(["(state_id = ? and version <= ? and run_id <> ?)"] * len(states))
+    before_adoption = (
+        f"select state_id || ' ' || run_id from {store.table('run_events')} "
+        f"where {ours} and state_id not in ({marks(ids)}) and started_at < ?"
+    )
+    store.warehouse.execute(
+        f"delete from {store.table('run_outcomes')} where (recorded_at < ? and ({merged}) "
+        f"and not ({needed} and not (op <> 'drop' and state_id in ({marks(rewritten)})))) "
+        f"or state_id || ' ' || run_id in ({before_adoption})",
+        [
+            cutoff,
+            *(value for s in states for value in (s.state_id, s.merged_through, s.sent_run_id or "")),
+            *live,
+            *rewritten,
+            *(*owners, *ids, cutoff),
+        ],
+    )
+
+
+def _trim_runs(store: Store, events: Condition, states: Collection[SyncState], cutoff: datetime) -> None:
+    """Each state's newest event stays, and so do its last run and every run that still has outcomes."""
+    (ours, owners), ids, text = events, [state.state_id for state in states] or [""], store.warehouse.text_type
+    current = [f"{state.state_id} {part}" for state in states for part in (state.event_number, state.sent_run_id)]
+    current = current or ["no state"]
+    store.warehouse.execute(
+        f"delete from {store.table('run_events')} where {ours} and coalesce(started_at, recorded_at) < ? "
+        f"and coalesce(state_id || ' ' || cast(event_number as {text}), '') not in ({marks(current)}) "
+        f"and coalesce(state_id || ' ' || run_id, '') not in ({marks(current)}) "
+        "and coalesce(state_id || ' ' || run_id, '') not in (select distinct state_id || ' ' || run_id "
+        f"from {store.table('run_outcomes')} where state_id in ({marks(ids)}))",
         [*owners, cutoff, *current, *current, *ids],
     )
-    kept = [*live, *(state.cursor_plan_id or "" for state in states.values())] or [""]
-    old = f"{ours} and planned_at < ? and plan_id not in ({marks(kept)})"
+
+
+def _trim_plans(store: Store, events: Condition, cutoff: datetime, kept: Sequence[str]) -> None:
+    (ours, owners), kept, table = events, kept or [""], store.table
+    old, params = f"{ours} and planned_at < ? and plan_id not in ({marks(kept)})", [*owners, cutoff, *kept]
     # Databricks takes no subquery inside another in a delete.
     unsent = f"plan_id not in (select plan_id from {table('run_events')} where plan_id is not null)"
-    params = [*owners, cutoff, *kept]
-    execute(
+    store.warehouse.execute(
         f"delete from {table('plan_changes')} "
         f"where state_id in (select state_id from {table('plan_events')} where {ours}) "
         f"and plan_id in (select plan_id from {table('plan_events')} where {old}) and {unsent}",
         [*owners, *params],
     )
-    execute(f"delete from {table('plan_events')} where {old} and {unsent}", params)
-    store.append(*(_upkeep(name, state, trimmed_at=datetime.now(UTC)) for name, state in states.items()))
+    store.warehouse.execute(f"delete from {table('plan_events')} where {old} and {unsent}", params)
 
 
 def drop_old_values(store: Store, states: Collection[SyncState], cutoff: datetime) -> None:

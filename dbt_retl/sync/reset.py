@@ -11,7 +11,7 @@ from dbt_retl.store import states
 from dbt_retl.store.notes import memo_of
 from dbt_retl.store.rows import Plan, Run, SyncState, SyncStatus
 from dbt_retl.store.store import Event, Store
-from dbt_retl.store.upkeep import count_history, merge
+from dbt_retl.store.upkeep import count_history, drop_replaced_records, merge
 from dbt_retl.sync import binding, guards
 from dbt_retl.sync.run import locked
 from dbt_retl.sync.upkeep import age_values, trim_audit
@@ -82,7 +82,7 @@ def adopt(project: ProjectFiles, store: Store, sync: Sync, old_name: str) -> str
     """Points this sync's name at an unclaimed state. Where both know a record, this one's word stands."""
     _check_unclaimed(project, store, old_name)
     with locked(store, old_name) as old_status, locked(store, sync.name) as status:
-        old, new, retired = old_status.state, status.state, []
+        old, new = old_status.state, status.state
         if old is None:
             raise RetlError(f"another command has just taken the state of '{old_name}'.")
         if new and new.record_identity:
@@ -91,12 +91,11 @@ def adopt(project: ProjectFiles, store: Store, sync: Sync, old_name: str) -> str
             merge(store, {old_name: old})
             old = store.status(old_name).state or old
             states.overlay_records(store, new, old)
-        if new:
-            retired.append(Event("reset", None, state=replace(new, event_number=new.event_number + 1)))
+        replaced = [Event("reset", None, state=replace(new, event_number=new.event_number + 1))] if new else []
         states.rename_notes(store, old_name, sync.name)
-        store.append(*retired, reset_event(sync.name, "renamed-from", replace(old, cursor_value=None)))
-        if new:
-            states.drop_records(store, new.state_id, through=new.event_number)
+        adopted = replace(old, cursor_value=None, trimmed_at=None)
+        store.append(*replaced, reset_event(sync.name, "renamed-from", adopted))
+        drop_replaced_records(store)
     return f"it has adopted the state and history of {old_name}."
 
 

@@ -154,7 +154,7 @@ def _claimed(admitted: AdmittedPlan, state: SyncState) -> SyncState:
         sent_run_id=admitted.options.run_id,
         is_open=True,
         merged_at=before.merged_at if before.plans_to_merge else now,
-        trimmed_at=before.trimmed_at or now,
+        trimmed_at=before.trimmed_at if before.has_started else now,
     )
     if not plan.changes:
         return state

@@ -18,8 +18,8 @@ def hand_on_the_name(shop):
     assert len(shop.deliver()) == 3
 
 
-def adopt_after_a_run(shop, receiver):
-    """The sync `people` overwrites an edit under a state of its own, and only then adopts that of `contacts`."""
+def run_under_a_new_name(shop, receiver):
+    """The sync `people` overwrites an edit under a state of its own, while that of `contacts` is unclaimed."""
     shop.sync(mode="mirror", options=READS)
     shop.deliver()
     receiver.tables["contacts"][0]["plan"] = "by hand"
@@ -28,8 +28,12 @@ def adopt_after_a_run(shop, receiver):
     shop.build()
     shop.run("--approve", shop.newest_plan("plan_id", "people")[0])
     shop.retl("prune", "people")
-    shop.retl("reset", "people", "--renamed-from", "contacts")
     receiver.take()
+
+
+def adopt_after_a_run(shop, receiver):
+    run_under_a_new_name(shop, receiver)
+    shop.retl("reset", "people", "--renamed-from", "contacts")
 
 
 def move_the_schema(shop):
@@ -104,6 +108,24 @@ def test_what_a_sync_stored_before_it_adopted_a_state_is_trimmed_like_the_rest(p
     stored = pg_shop.stored()
     assert [word for word in ("second", "by hand") if word in str(stored)] == []
     assert pg_shop.audit("count(distinct state_id)", "_retl_run_outcomes") == [(1,)]
+
+
+def test_the_records_that_an_adoption_cut_short_leaves_behind_go_with_the_next_run(pg_shop, receiver):
+    shop = pg_shop
+    run_under_a_new_name(shop, receiver)
+    [(replaced,)] = shop.audit("state_id", "_retl_sync_states", "sync_name = 'people'")
+    shop.sql("create function cut() returns trigger language plpgsql as $$ begin raise 'cut short'; end $$")
+    shop.sql(
+        "create trigger cut before delete on shop_retl._retl_merged_records "
+        f"for each row when (old.state_id = '{replaced}') execute function cut()"
+    )
+    assert "cut short" in shop.retl("reset", "people", "--renamed-from", "contacts", code=1)
+    shop.sql("drop function cut cascade")
+    assert len(shop.audit("*", "_retl_merged_records", f"state_id = '{replaced}'")) == 2
+
+    assert shop.deliver() == [("delete", C[1])]
+    assert shop.audit("*", "_retl_merged_records", f"state_id = '{replaced}'") == []
+    assert shop.audit("primary_key", "retl_records", "status = 'succeeded'") == [("1",), ("2",)]
 
 
 def test_a_move_that_was_cut_short_is_finished_by_the_same_command(pg_shop):

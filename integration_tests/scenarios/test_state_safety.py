@@ -156,6 +156,16 @@ def test_prune_forgets_each_sync_that_it_is_given(pg_shop):
         assert pg_shop.audit("distinct sync_name", model) == [("kept",)]
 
 
+def test_prune_trims_the_runs_of_a_sync_that_has_never_sent(pg_shop):
+    pg_shop.sync(fields=["no_such_column"])
+    assert pg_shop.deliver(code=1) == []
+    assert pg_shop.audit("status", "retl_runs") == [("blocked",)]
+    pg_shop.retl("prune", "--days", "0")
+    assert pg_shop.audit("status", "retl_runs") == []
+    pg_shop.sync()
+    assert len(pg_shop.deliver()) == 3
+
+
 def test_check_refuses_the_text_cursor_that_the_build_blocks(pg_shop):
     pg_shop.sync(cursor="plan")
     pg_shop.dbt("build")
