@@ -7,7 +7,7 @@ from dbt_retl import exact_json
 from dbt_retl.errors import ConfigError
 from dbt_retl.store.keys import digest, key_spellings, match_condition
 from dbt_retl.store.outcomes import BLOCK
-from dbt_retl.store.store import COVERS, Store, marks
+from dbt_retl.store.store import COVERS, Condition, Store, marks
 
 _MOST_ROUNDS = 5
 _MOST_ROWS = 10_000
@@ -137,7 +137,7 @@ def _kinds_of_syncs(store: Store) -> tuple[dict[str, object], set[str]]:
     return keyed_by, events
 
 
-def _has_value(store: Store, values: Sequence[str], events: Collection[str]) -> tuple[str, list[str]]:
+def _has_value(store: Store, values: Sequence[str], events: Collection[str]) -> Condition:
     """An event has a key of its own, and names its person in a field."""
     where, params = match_condition(store, values)
     if events and (texts := [value for value in values if not value.isdigit()]):

@@ -8,7 +8,7 @@ from typing import Any
 
 from dbt_retl import exact_json
 from dbt_retl.store.rows import Identity
-from dbt_retl.store.store import Store, marks
+from dbt_retl.store.store import Condition, Store, marks
 
 # Each part of a composite key doubles the spellings.
 _MOST_PARTS = 8
@@ -27,7 +27,7 @@ def key_spellings(key: str) -> list[str]:
     return list(dict.fromkeys(spellings))
 
 
-def match_condition(store: Store, values: Iterable[str], column: str = "match_value") -> tuple[str, list[str]]:
+def match_condition(store: Store, values: Iterable[str], column: str = "match_value") -> Condition:
     """Whether the JSON object in the column has one of the values, in clear or hashed, in any letter case."""
     texts = {text for value in values for text in (value, *digests(value))}
     members = {exact_json.dumps(text) for text in texts} | {text for text in texts if text.lstrip("-").isdigit()}
@@ -39,7 +39,7 @@ def _contains_in_any_case(store: Store, column: str) -> str:
     return store.warehouse.contains(f"lower({column})").replace("?", "lower(?)")
 
 
-def row_condition(store: Store, value: str, identities: Sequence[Identity]) -> tuple[str, list[str]]:
+def row_condition(store: Store, value: str, identities: Sequence[Identity]) -> Condition:
     """Whether a change or a merged record has the value as its primary key, or in its match value in any letter case.
 
     It is tried on every row, so it has only the tests that the sync's keys call for. Lower-casing every row would

@@ -89,7 +89,9 @@ def _trim_outcomes(
     live: Sequence[str],
     rewritten: Sequence[str],
 ) -> None:
-    (ours, owners), ids, rewritten = events, [state.state_id for state in states], rewritten or [""]
+    ours, owners = events
+    ids = [state.state_id for state in states]
+    rewritten = rewritten or [""]
     # What is pending in a live plan follows from the runs that confirmed a row, rejected one or left one in doubt.
     needed = f"plan_id in ({marks(live)}) and (done or in_doubt or status = 'rejected')"
     merged = " or ".join(["(state_id = ? and version <= ? and run_id <> ?)"] * len(states))
@@ -113,8 +115,11 @@ def _trim_outcomes(
 
 def _trim_runs(store: Store, events: Condition, states: Collection[SyncState], cutoff: datetime) -> None:
     """Each state's newest event stays, and so do its last run and every run that still has outcomes."""
-    (ours, owners), ids, text = events, [state.state_id for state in states] or [""], store.warehouse.text_type
+    ours, owners = events
+    ids = [state.state_id for state in states] or [""]
+    text = store.warehouse.text_type
     current = [f"{state.state_id} {part}" for state in states for part in (state.event_number, state.sent_run_id)]
+    # An empty text here would match, and so keep, every event without a state.
     current = current or ["no state"]
     store.warehouse.execute(
         f"delete from {store.table('run_events')} where {ours} and coalesce(started_at, recorded_at) < ? "
@@ -127,8 +132,11 @@ def _trim_runs(store: Store, events: Condition, states: Collection[SyncState], c
 
 
 def _trim_plans(store: Store, events: Condition, cutoff: datetime, kept: Sequence[str]) -> None:
-    (ours, owners), kept, table = events, kept or [""], store.table
-    old, params = f"{ours} and planned_at < ? and plan_id not in ({marks(kept)})", [*owners, cutoff, *kept]
+    ours, owners = events
+    kept = kept or [""]
+    table = store.table
+    old = f"{ours} and planned_at < ? and plan_id not in ({marks(kept)})"
+    params = [*owners, cutoff, *kept]
     # Databricks takes no subquery inside another in a delete.
     unsent = f"plan_id not in (select plan_id from {table('run_events')} where plan_id is not null)"
     store.warehouse.execute(

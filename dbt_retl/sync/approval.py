@@ -7,7 +7,7 @@ from functools import cached_property
 from dbt_retl.store.corrections import find_plan
 from dbt_retl.store.pending import among_seqs, is_within
 from dbt_retl.store.rows import Plan, SyncState
-from dbt_retl.store.store import Store
+from dbt_retl.store.store import Condition, Store
 
 _SENT = "op in ('insert', 'update', 'delete', 'clear')"
 _HELD_ROWS = {
@@ -78,7 +78,7 @@ def _has_rows(plan: Plan) -> bool:
     return bool(plan.inserts or plan.updates or plan.deletes)
 
 
-def _blanking(field: str) -> tuple[str, list[str]]:
+def _blanking(field: str) -> Condition:
     """The condition, with its parameters, that a change blanks a field of this name at any depth.
 
     A JSON value can hold the name too, so its blanks are counted: each one makes the text a character shorter.
